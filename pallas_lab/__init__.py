@@ -4,6 +4,7 @@ from pallas_lab.devices import current_device
 from pallas_lab.diagnosis import diagnose
 from pallas_lab.display import expect_error, show_source, show_table
 from pallas_lab.exercises import check, reveal, todo
+from pallas_lab.launcher import pallas_call
 from pallas_lab.reference import gradient_example, indrnn_reference
 from pallas_lab.reports import compile_reports
 from pallas_lab.targets import lower_for
@@ -21,6 +22,7 @@ __all__ = [
     "gradient_example",
     "indrnn_reference",
     "lower_for",
+    "pallas_call",
     "race",
     "reveal",
     "show_blocks",

@@ -5,10 +5,8 @@ from __future__ import annotations
 import json
 import os
 import socket
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,9 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from indrnn_kernels import indrnn
+from pallas_lab.children import NO_ACCELERATOR, run_python
 from pallas_lab.reference import example, indrnn_reference
 
-__all__ = ["in_two_processes", "make_mesh", "step", "train"]
+__all__ = ["in_two_processes", "make_mesh", "step", "train", "why_not_two_processes"]
 
 SEQUENCES, WEIGHTS = jax.P("batch", None, "channels"), jax.P("channels")
 TIME_LIMIT = 300
@@ -56,7 +55,8 @@ def make_mesh(devices: Any, shape: tuple[int, int]) -> jax.sharding.Mesh:
     return jax.sharding.Mesh(np.reshape(devices, shape), ("batch", "channels"))
 
 
-def _worker(address: str, rank: int) -> None:
+def worker(address: str, rank: int) -> None:
+    """All that one of the two processes does."""
     jax.distributed.initialize(
         address,  # Where process 0 listens.
         num_processes=2,
@@ -71,28 +71,25 @@ def _worker(address: str, rank: int) -> None:
     jax.distributed.shutdown()
 
 
+def why_not_two_processes() -> str | None:
+    """The reason that `in_two_processes` cannot run here, if there is one."""
+    if sys.platform not in ("linux", "darwin"):
+        return "JAX can join CPU processes only on Linux and macOS"
+    return None
+
+
 def in_two_processes() -> list[dict[str, Any]]:
     """Run `train` in two processes of two CPU devices each, and return what each reports."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
-    environment |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2", "TPU_SKIP_MDS_QUERY": "1"}
-    environment["PYTHONPATH"] = str(Path(__file__).parent.parent)
+    proxies = [name for name in os.environ if name.lower().endswith("_proxy")]
+    environment = {**dict.fromkeys(proxies), **NO_ACCELERATOR, "JAX_NUM_CPU_DEVICES": "2"}
 
-    def run(rank: int) -> subprocess.CompletedProcess[str]:
-        program = f"from {__name__} import _worker; _worker({address!r}, {rank})"
-        return subprocess.run(
-            [sys.executable, "-c", program],
-            env=environment, capture_output=True, text=True, timeout=TIME_LIMIT, check=False,
-        )  # fmt: skip
+    def run(rank: int) -> dict[str, Any]:
+        program = f"from {__name__} import worker; worker({address!r}, {rank})"
+        printed = run_python("-c", program, environment=environment, timeout=TIME_LIMIT)
+        return json.loads(printed[printed.index('{"own"') :].splitlines()[0])
 
     with ThreadPoolExecutor(2) as pool:
-        done = list(pool.map(run, range(2)))
-    for rank, process in enumerate(done):
-        if process.returncode:
-            raise RuntimeError(f"Process {rank} failed:\n{process.stderr[-2000:]}")
-    return [
-        json.loads(process.stdout[process.stdout.index('{"own"') :].splitlines()[0])
-        for process in done
-    ]
+        return list(pool.map(run, range(2)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import platform
@@ -12,26 +13,27 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-import indrnn_kernels as kernels
 from pallas_lab import trial
-from pallas_lab.targets import ignore_triton_deprecation
+from pallas_lab.targets import ignore_triton_deprecation, simulate
+from pallas_scan import compat, hardware, routes
+from pallas_scan.backends import BACKENDS, NO_CPU_COMPILER, candidates
+from pallas_scan.plan import Refused
 
-__all__ = ["current_device"]
+__all__ = ["current_device", "simulate"]
 
 Choice = TypeVar("Choice")
-TITLES = {"triton": "Triton", "mosaic_gpu": "Mosaic GPU", "mosaic_tpu": "Mosaic TPU"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Device:
     """The choices that let one lesson run on a CPU, a GPU and a TPU."""
 
-    _hardware: kernels._Device
+    _hardware: hardware.Device
 
     @property
     def kind(self) -> str:
         """One of "cpu", "gpu" and "tpu"."""
-        return "gpu" if self._hardware.platform in ("cuda", "rocm") else self._hardware.platform
+        return self._hardware.kind
 
     @property
     def name(self) -> str:
@@ -39,23 +41,34 @@ class Device:
 
     @property
     def backends(self) -> tuple[str, ...]:
-        """The Pallas back ends that run natively here, best first."""
-        return tuple(b for b in kernels._candidates(self._hardware) if not self._obstacle(b))
+        """The Pallas back ends that run natively here, the best for `indrnn` first."""
+        return tuple(b.name for b in candidates(self._hardware) if not self._obstacle(b.name))
+
+    @property
+    def route(self) -> str | None:
+        """The back end that `lab.pallas_call` takes, or None where it interprets."""
+        with contextlib.suppress(Refused):
+            return routes.route(self._target._hardware).name
+        return None
 
     def _obstacle(self, backend: str) -> str | None:
         if self.kind == "cpu":
-            return kernels._NO_CPU_COMPILER
-        return kernels._why_not_native(backend, self._hardware)
-
-    @property
-    def _call_backend(self) -> str:
-        return "mosaic_tpu" if self.kind == "tpu" else "triton"
+            return NO_CPU_COMPILER
+        return BACKENDS[backend].why_not_native(self._hardware)
 
     @property
     def _target(self) -> Device:
         """This device, unless JAX is tracing for another, as it does under `lower_for`."""
-        absent = jax.sharding.get_abstract_mesh().abstract_device
-        return self if absent is None else Device(kernels._device_for())
+        named = jax.sharding.get_abstract_mesh().abstract_device
+        return self if named is None else Device(hardware.device_for())
+
+    def cannot(self, *, gpu: str | None = None, tpu: str | None = None) -> bool:
+        """For `interpret=`: whether a reason is given for this kind of device. It is printed."""
+        target = self._target
+        reason = {"gpu": gpu, "tpu": tpu}.get(target.kind)
+        if reason and target == self:
+            print(f"Interpreted on {self.name}: {reason}.")
+        return bool(reason)
 
     def options(
         self,
@@ -71,32 +84,51 @@ class Device:
         There the call is interpreted, and the reason is printed. `warps` and `stages`
         are Triton's `num_warps` and `num_stages`.
         """
-        target = self._target
-        reason = {"gpu": gpu, "tpu": tpu}.get(target.kind)
-        if reason and target == self:
-            print(f"Interpreted on {self.name}: {reason}.")
-        if reason or target._obstacle(target._call_backend):
+        if self.cannot(gpu=gpu, tpu=tpu) or self.route not in ("triton", "mosaic_tpu"):
             return {"interpret": True}
-        if target.kind == "gpu":
-            params = kernels._module("triton").CompilerParams(num_warps=warps, num_stages=stages)
-            return {"compiler_params": params}
+        if self.route == "triton":
+            return {"compiler_params": self.triton_params(num_warps=warps, num_stages=stages)}
         return {}
+
+    def triton_params(self, **params: Any) -> Any:
+        """`pltriton.CompilerParams(**params)`, or None where JAX has no Triton."""
+        if BACKENDS["triton"].why_off():
+            return None
+        return compat.pallas_module("triton").CompilerParams(**params)
+
+    def has_triton(self) -> bool:
+        """Whether this JAX can lower for Triton. If not, say that a passage is skipped."""
+        if reason := BACKENDS["triton"].why_off():
+            print(f"Skipped: this passage is about Triton, and {reason}.")
+        return not reason
+
+    def _why_not_mosaic_gpu(self, needs_hopper: bool) -> str | None:
+        target = self._target
+        if obstacle := target._obstacle("mosaic_gpu"):
+            return obstacle
+        if needs_hopper and target._hardware.capability < hardware.HOPPER:
+            return "this needs a Hopper GPU"
+        return None
 
     def mosaic_gpu_options(self, *, needs_hopper: bool = False) -> dict[str, Any]:
         """Keywords for `plgpu.kernel`, which has an interpreter of its own."""
-        target = self._target
-        too_old = needs_hopper and target._hardware.capability < (9, 0)
-        if reason := target._obstacle("mosaic_gpu") or "this needs a Hopper GPU" * too_old:
-            if target == self:
-                print(f"Interpreted: {reason}.")
-            return {"interpret": kernels._gpu_interpreter()}
-        return {}
+        if not (reason := self._why_not_mosaic_gpu(needs_hopper)):
+            return {}
+        if self._target == self:
+            print(f"Interpreted: {reason}.")
+        return {"interpret": compat.gpu_interpreter()}
+
+    def for_mosaic_gpu(
+        self, *, needs_hopper: bool = False
+    ) -> contextlib.AbstractContextManager[Any]:
+        """Where to call a `plgpu.kernel`: here if it is native, else on the CPU."""
+        if self._why_not_mosaic_gpu(needs_hopper):
+            return jax.default_device("cpu")
+        return contextlib.nullcontext()
 
     def why_interpreted(self, shape: tuple[int, ...], block: tuple[int, ...]) -> str | None:
         """Why `indrnn_pallas` would interpret these blocks of a float32 (..., T, C) array."""
-        return kernels._why_block_not_native(
-            self._hardware, shape, np.float32, block, len(shape) - 2
-        )
+        return routes.why_not_block(self._hardware, shape, np.float32, block, len(shape) - 2)
 
     def pick(self, what: str, *, cpu: Choice, gpu: Choice, tpu: Choice) -> Choice:
         """Choose a size that suits this device, and say so."""
@@ -105,9 +137,10 @@ class Device:
         return choice
 
     def __repr__(self) -> str:
-        if reason := self._obstacle(self._call_backend):
-            return f"{self.name}. pallas_call is interpreted, because {reason}."
-        return f"{self.name}. pallas_call is compiled by {TITLES[self._call_backend]}."
+        try:
+            return f"{self.name}. Kernels are compiled by {routes.route(self._hardware).title}."
+        except Refused as reason:
+            return f"{self.name}. Kernels are interpreted, because {reason}."
 
 
 def _cpu_name() -> str:
@@ -122,6 +155,7 @@ def _cpu_name() -> str:
 def current_device() -> Device:
     """The device that JAX uses by default. On a T4 this tries a native kernel first."""
     ignore_triton_deprecation()
-    hardware = kernels._device_for()
-    trial.vet(hardware)
-    return Device(hardware)
+    device = hardware.device_for()
+    if jax.sharding.get_abstract_mesh().abstract_device is None:  # Else it may not be here.
+        trial.vet(device)
+    return Device(device)

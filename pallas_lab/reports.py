@@ -8,7 +8,6 @@ import json
 import os
 import pickle
 import re
-import subprocess
 import sys
 import tempfile
 import time
@@ -18,8 +17,11 @@ from typing import Any
 
 import jax
 
-from pallas_lab import compilers, display
-from pallas_lab.targets import TARGETS, ignore_triton_deprecation
+from pallas_lab import display
+from pallas_lab.children import run_python
+from pallas_lab.offline.compiler import compile_for
+from pallas_lab.targets import ignore_triton_deprecation
+from pallas_scan.hardware import DEVICES
 
 __all__ = ["compile_reports"]
 
@@ -43,12 +45,13 @@ class Report:
     loads_in_flight: int = 0
     load_bits: int = 0
     loop: list[str] = dataclasses.field(default_factory=list)  # The start of its machine code.
+    barriers: int = 0  # In one turn of that loop.
 
 
 def _report(target: str, f: Callable[..., Any], args: Any, options: dict[str, Any]) -> Report:
     start = time.perf_counter()
     try:
-        compiled = compilers.compile_for(target, f, *args, read="", **options)
+        compiled = compile_for(target, f, *args, read="", **options)
     except Exception as error:
         return Report(time.perf_counter() - start, display.summary(error, 300))
     collectives = dict(collections.Counter(re.findall(_COLLECTIVE, compiled.hlo)))
@@ -63,6 +66,7 @@ def _report(target: str, f: Callable[..., Any], args: Any, options: dict[str, An
         spilled_bytes=code.spilled_bytes,
         loads_in_flight=code.loads_in_flight,
         load_bits=code.load_bits,
+        barriers=code.barriers,
         loop=[" ".join(m[1].split()) for x in code.loop if (m := re.search(r"\*/(.*);", x))][
             :_LOOP_LINES
         ],
@@ -77,11 +81,7 @@ def compile_live(python: Path, *job: Any) -> dict[str, Any]:
         path = Path(folder, "job")
         path.write_bytes(cloudpickle.dumps(job))
         start = f"from {__name__} import _child; _child({str(path)!r})"
-        command, environment = compilers.child_command("-c", start, python=python)
-        environment["PYTHONPATH"] = str(Path(__file__).parent.parent)
-        done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-        if done.returncode:
-            raise RuntimeError(f"The compiler in {python} stopped:\n{done.stderr[-2000:]}")
+        run_python("-c", start, python=python, offline=True)
         return json.loads(path.read_text())
 
 
@@ -125,8 +125,8 @@ def compile_reports(
     Without the compilers, this returns the lesson's `record` and says so. For several TPU
     chips, `mesh` gives the size of each axis, and `specs` a `jax.P` for each argument.
     """
-    if target not in TARGETS:
-        raise ValueError(f"target must be one of {tuple(TARGETS)}, got {target!r}.")
+    if target not in DEVICES:
+        raise ValueError(f"target must be one of {tuple(DEVICES)}, got {target!r}.")
     shapes = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in args]
     found, source = _obtain(record, target, dict(functions), shapes, {"mesh": mesh, "specs": specs})
     if (found["target"], list(found["reports"])) != (target, list(functions)):
@@ -134,7 +134,7 @@ def compile_reports(
             f"The record {record!r} holds {list(found['reports'])} for {found['target']}. "
             "Anything else needs the real compilers: on Linux, `make compilers` installs them."
         )
-    print(f"Compiled for {TARGETS[target].name} by JAX {found['jax']}, not run; {source}.")
+    print(f"Compiled for {DEVICES[target].name} by JAX {found['jax']}, not run; {source}.")
     return parse(found)
 
 

@@ -12,8 +12,6 @@ from typing import Any
 
 from pallas_lab.timing import Timing
 
-__all__: list[str] = []
-
 FORMAT = 1
 
 # Milliseconds per call at 1000 steps x 1000 channels, on a GPU that its author does not

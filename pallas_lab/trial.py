@@ -8,56 +8,37 @@ from __future__ import annotations
 
 import functools
 import os
-import subprocess
-import sys
 
-import indrnn_kernels as kernels
-
-__all__: list[str] = []
+from pallas_lab.children import ChildFailed, run_python
+from pallas_scan.backends import BACKENDS
+from pallas_scan.hardware import AMPERE, Device
+from pallas_scan.plan import DISABLE
 
 TIME_LIMIT = 180
 PROGRAM = """
 import numpy as np
-from indrnn_kernels import indrnn
+from indrnn_kernels import indrnn, indrnn_pallas
 from pallas_lab.reference import example, indrnn_reference
 
 x, whh = example((2, 50, 200))
 states = indrnn(x, whh, backend="mosaic_gpu", interpret=False)
-np.testing.assert_allclose(states, indrnn_reference(x, whh), rtol=1e-4, atol=1e-4)
+first = indrnn_pallas(x, whh, block_shape=(1, 50, 128), interpret=False)  # As the lessons launch.
+for result in (states, first):
+    np.testing.assert_allclose(result, indrnn_reference(x, whh), rtol=1e-4, atol=1e-4)
 """
 
 
-def _failure() -> str | None:
-    environment = {
-        **os.environ,
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # The parent holds most of the memory.
-        "PYTHONPATH": os.pathsep.join(sys.path),
-    }
-    try:
-        child = subprocess.run(
-            [sys.executable, "-c", PROGRAM],
-            env=environment,
-            capture_output=True,
-            text=True,
-            timeout=TIME_LIMIT,
-            check=False,
-        )
-    except subprocess.TimeoutExpired:
-        return f"no answer in {TIME_LIMIT} s"
-    if child.returncode == 0:
-        return None
-    return (child.stderr.strip().splitlines() or [f"exit status {child.returncode}"])[-1]
-
-
 @functools.cache
-def vet(device: kernels._Device) -> None:
+def vet(device: Device) -> None:
     """Turn Mosaic GPU off for this process if it fails its trial on a pre-Ampere GPU."""
-    if device.capability >= (8, 0) or kernels._why_not_native("mosaic_gpu", device):
+    if device.capability >= AMPERE or BACKENDS["mosaic_gpu"].why_not_native(device):
         return
-    if failure := _failure():
-        os.environ[kernels._DISABLE] = f"{os.environ.get(kernels._DISABLE, '')} mosaic_gpu".strip()
+    try:
+        run_python("-c", PROGRAM, timeout=TIME_LIMIT)
+    except ChildFailed as failure:
+        os.environ[DISABLE] = f"{os.environ.get(DISABLE, '')} mosaic_gpu".strip()
         print(
-            f"A trial kernel failed on {device.name} ({failure}). The lessons will "
+            f"A trial kernel failed on {device.name} ({failure.cause}). The lessons will "
             "interpret their kernels, and indrnn will use lax.scan."
         )
     else:

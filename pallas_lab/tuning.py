@@ -13,46 +13,33 @@ import numpy as np
 from matplotlib import colors
 from matplotlib.figure import Figure
 
-import indrnn_kernels as kernels
-from indrnn_kernels import Config, indrnn, indrnn_scan
+from indrnn_kernels import Config, check_arguments, indrnn, indrnn_scan
 from pallas_lab import display
 from pallas_lab.devices import current_device
 from pallas_lab.timing import TOLERANCE, Race, number, progress
+from pallas_scan import dispatch
+from pallas_scan.plan import Backend, Plan, given
+from pallas_scan.shapes import fold
 
 __all__ = ["autotune"]
 
-# What to try. The first two fields of each back end are the axes of its heat map.
-_SEARCH: dict[str, dict[str, tuple[int, ...]]] = {
-    "cpu": {"rows": (1, 2, 8, 32), "lanes": (16, 64, 256, 1024)},
-    "triton": {"ahead": (4, 8, 16, 32), "lanes": (16, 32, 128, 512), "warps": (1, 4)},
-    "mosaic_gpu": {"ahead": (4, 8, 16, 32, 64), "lanes": (16, 128, 256)},
-    "mosaic_tpu": {"steps": (32, 64, 128, 512), "lanes": (128, 256, 512, 1024)},
-}
 
-
-def candidates(plan: kernels._Plan, shape: Sequence[int], dtype: Any) -> list[Config]:
+def candidates(plan: Plan, shape: Sequence[int], dtype: Any) -> list[Config]:
     """The default, and then each distinct legal config, with every field filled in."""
-    search = _SEARCH[plan.backend]
-    tries = [dict(zip(search, sizes, strict=True)) for sizes in itertools.product(*search.values())]
-    widest = max(
-        kernels._fold(shape, plan.time_axis)[2], kernels._blocks(plan, shape, dtype)[0].lanes
-    )
-    found: dict[Any, Config] = {}
-    for fields in ({}, *tries):
+    search, found = plan.backend.search, [dispatch.blocks(plan, shape, dtype)]
+    widest = max(fold(shape, plan.time_axis)[2], given(found[0])["lanes"])
+    for sizes in itertools.product(*search.values()):
+        asked = Config(**dict(zip(search, sizes, strict=True)))
         with contextlib.suppress(ValueError):
-            blocks, _ = kernels._blocks(plan._replace(config=Config(**fields)), shape, dtype)
-            sizes = {name: getattr(blocks, name) for name in kernels._FIELDS[plan.backend]}
-            if plan.backend == "mosaic_tpu":  # A tile that spans an axis is asked for rounded up.
-                units = {"rows": 8, "steps": 8, "lanes": 128}
-                sizes |= {name: kernels._round_up(sizes[name], n) for name, n in units.items()}
-            if blocks.lanes < 2 * widest:
-                found.setdefault(blocks, Config(**sizes))
-    return list(found.values())
+            found.append(dispatch.blocks(plan.replace(config=asked), shape, dtype))
+    return [config for config in dict.fromkeys(found) if given(config)["lanes"] < 2 * widest]
 
 
-def heat_map(times: Mapping[Config, float], default: Config, backend: str, title: str) -> Figure:
+def heat_map(
+    times: Mapping[Config, float], default: Config, backend: Backend, title: str
+) -> Figure:
     """Each cell is the best config with those two fields."""
-    down, across, *_ = _SEARCH[backend]
+    down, across, *_ = backend.search
     ys, xs = (sorted({getattr(config, field) for config in times}) for field in (down, across))
     table = np.full((len(ys), len(xs)), np.nan)
     figure = Figure((7, 1.6 + 0.5 * len(ys)), layout="constrained")
@@ -97,12 +84,12 @@ def autotune(
     Each is first checked against `indrnn_scan`. One that is wrong, or that the compiler
     refuses, is named and skipped. The winner suits this shape, dtype and device.
     """
-    time_axis, _ = kernels._check_arguments(x, whh, None, activation, seq_dim, channel_dim)
-    device, plan = current_device(), kernels._plan(x, activation, time_axis, backend, None)
-    if plan.backend == "xla" or not x.size:
+    axes, device = check_arguments(x, whh, None, activation, seq_dim, channel_dim), current_device()
+    plan = dispatch.make_plan(x, whh, caller="indrnn", time_axis=axes.time, backend=backend)
+    if plan.backend is dispatch.XLA or not x.size:
         print("indrnn runs no kernel here, so there is nothing to tune.")
         return Config()
-    if plan.interpret and plan.backend != "cpu":
+    if plan.interpret and plan.backend is not dispatch.CPU:
         raise ValueError(
             f"backend={backend!r} would be interpreted on {device.name}, and those times "
             "say nothing about the real thing."

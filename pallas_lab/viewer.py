@@ -16,9 +16,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 
-from pallas_lab import accesses, display, plots
-from pallas_lab.boxes import Boxes, Cover, volume
-from pallas_lab.calls import Call, CannotTell, Operand, find_calls
+from pallas_lab import display, plots
+from pallas_lab.analysis.boxes import Boxes, Cover, volume
+from pallas_lab.analysis.footprint import Footprint, follow, in_array
+from pallas_lab.analysis.launches import Call, CannotTell, Operand, find_calls
 
 __all__ = ["show_blocks"]
 
@@ -61,7 +62,7 @@ class View:
         )
 
 
-def _view(call: Call, index: int, footprint: Callable[[], accesses.Footprint]) -> View:
+def _view(call: Call, index: int, footprint: Callable[[], Footprint]) -> View:
     operand = call.operands[index]
     starts = call.starts(operand)
     boxes = Boxes(np.arange(len(starts)), starts, starts + operand.block)
@@ -73,9 +74,7 @@ def _view(call: Call, index: int, footprint: Callable[[], accesses.Footprint]) -
         with contextlib.suppress(CannotTell):
             if index not in footprint().opaque:
                 mine = [a for a in footprint().accesses if a.operand == index]
-                boxes = accesses.in_array(
-                    [a for a in mine if a.writes or not operand.is_output], starts
-                )
+                boxes = in_array([a for a in mine if a.writes or not operand.is_output], starts)
                 caption += ", as written" if operand.is_output else ", as read"
                 exact = True
     cover = Cover(boxes, operand.shape)
@@ -97,7 +96,7 @@ def _distinct(boxes: Boxes) -> tuple[np.ndarray, np.ndarray]:
 
 
 def views(call: Call) -> list[View]:
-    footprint = functools.cache(lambda: accesses.footprint(call))
+    footprint = functools.cache(lambda: follow(call))
     return [_view(call, index, footprint) for index in range(len(call.operands))]
 
 

@@ -6,10 +6,11 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
-from pallas_lab import accesses, calls
+from pallas_lab.analysis.footprint import follow
+from pallas_lab.analysis.launches import CannotTell, describe, trace
 from pallas_lab.diagnosis import hardware, memory
 from pallas_lab.diagnosis.findings import Finding, Findings, unanalysed
-from pallas_lab.targets import find_target, pretend
+from pallas_lab.targets import simulate
 
 __all__ = ["diagnose"]
 
@@ -22,16 +23,16 @@ _CAPTURED = Finding(
 
 def _examine(launch: Any, on_tpu: bool) -> Iterator[Finding]:
     try:
-        call = calls.describe(*launch)
+        call = describe(*launch)
         if not len(call.programs):
-            raise calls.CannotTell("its grid is empty")
-    except calls.CannotTell as reason:
+            raise CannotTell("its grid is empty")
+    except CannotTell as reason:
         yield unanalysed("a kernel", reason)
         return
     footprint = None
     try:
-        footprint = accesses.footprint(call)
-    except calls.CannotTell as reason:
+        footprint = follow(call)
+    except CannotTell as reason:
         yield unanalysed(f"the loads and stores of `{call.name}`", reason)
     yield from memory.examine(call, footprint, on_tpu)
     yield from hardware.examine(call, footprint, on_tpu)
@@ -54,8 +55,8 @@ def diagnose(f: Callable[..., Any], *args: Any, target: Literal["gpu", "tpu"] = 
         raise ValueError(f"target must be 'gpu' or 'tpu', got {target!r}.")
     title = f"a {target.upper()}"
     try:
-        with pretend(find_target(target)):
-            launches = calls.trace(f, *args)[1]
+        with simulate(target):
+            launches = trace(f, *args)[1]
     except ValueError as error:
         if "capture" not in str(error):
             raise

@@ -7,8 +7,6 @@ import textwrap
 from collections.abc import Iterable
 from typing import Literal
 
-__all__: list[str] = []
-
 Kind = Literal[
     "out_of_bounds", "gap", "overhang", "race", "illegal_block", "too_large", "unsupported",
     "unanalysed",

@@ -11,18 +11,17 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-import indrnn_kernels as kernels
-from pallas_lab import calls, display
-from pallas_lab.accesses import Footprint
-from pallas_lab.calls import Call, Operand
-from pallas_lab.devices import TITLES
+from pallas_lab import display
+from pallas_lab.analysis.footprint import Footprint
+from pallas_lab.analysis.launches import Call, Operand
+from pallas_lab.analysis.tracing import equations, is_launch, route_of
 from pallas_lab.diagnosis.findings import Finding, unanalysed
 from pallas_lab.diagnosis.memory import name_programs
 from pallas_lab.targets import find_target, lower_for
-
-__all__: list[str] = []
-
-GPU_REGISTER_BYTES = 4 * 65_536  # All the registers of one core.
+from pallas_scan.backends import BACKENDS
+from pallas_scan.compat import pallas_module
+from pallas_scan.hardware import DEVICES, LANES, REGISTER_BYTES, SUBLANES, TPU_TILE
+from pallas_scan.shapes import round_up
 
 _SLICE = "Slice the Ref, as in `x_ref[pl.ds(i, 1)]`, and not a value loaded from it."
 _INSTEAD = {
@@ -51,13 +50,12 @@ def _in_vmem(operand: Operand) -> bool:
 def _tpu_blocks(call: Call) -> Iterator[Finding]:
     for operand in filter(_in_vmem, call.operands):
         block, shape = operand.block, operand.shape
-        tile = (8, 128)
-        ends = zip(block[-2:], shape[-2:], tile, strict=False)
+        ends = zip(block[-2:], shape[-2:], TPU_TILE, strict=False)
         if len(shape) > 1 and any(b % t and b != n for b, n, t in ends):  # Lowering judges vectors.
             yield Finding(
                 "illegal_block",
                 f"`{operand.name}` has blocks of {block} in an array of {shape}, in every program. "
-                f"On a TPU a block must end in multiples of {tile}, or span the whole axis; a "
+                f"On a TPU a block must end in multiples of {TPU_TILE}, or span the whole axis; a "
                 "squeezed axis counts as 1. Round the block up, or add a leading axis to squeeze.",
             )
 
@@ -66,8 +64,8 @@ def _vmem_bytes(call: Call, operand: Operand) -> int:
     itemsize = jnp.dtype(operand.dtype).itemsize
     block = operand.block
     if len(block) > 1:
-        rows = min(pow(2, math.ceil(math.log2(block[-2] or 1))), 8)
-        block = (*block[:-2], kernels._round_up(block[-2], rows), kernels._round_up(block[-1], 128))
+        rows = min(pow(2, math.ceil(math.log2(block[-2] or 1))), SUBLANES)
+        block = (*block[:-2], round_up(block[-2], rows), round_up(block[-1], LANES))
     streamed = operand.mapping is not None and operand.block != operand.shape
     buffers = getattr(getattr(operand.mapping, "pipeline_mode", None), "buffer_count", 2)
     return math.prod(block) * itemsize * (buffers if streamed and math.prod(call.grid) > 1 else 1)
@@ -101,11 +99,11 @@ def _holders(call: Call, *shapes: tuple[int, ...]) -> str:
 
 def _gpu_memory(call: Call) -> Iterator[Finding]:
     """A GPU block is only a window. What must fit is each value that is loaded at once."""
-    shared = find_target("gpu").local_bytes
-    for equation in calls.equations(call.body):
+    shared = DEVICES["A100"].local_bytes
+    for equation in equations(call.body):
         is_dot = equation.primitive.name == "dot_general"
         values = equation.invars if is_dot else equation.outvars[:1]
-        size, limit = sum(map(_bytes, values)), shared if is_dot else GPU_REGISTER_BYTES
+        size, limit = sum(map(_bytes, values)), shared if is_dot else REGISTER_BYTES
         if size > limit:
             shapes = [value.aval.shape for value in values]
             yield Finding(
@@ -132,7 +130,7 @@ def _tpu_accesses(call: Call, footprint: Footprint | None) -> Iterator[Finding]:
             )
             continue
         axes = np.flatnonzero(~np.array(operand.squeezed, bool))[::-1]
-        tiles = (128, 8) if jnp.dtype(operand.dtype).itemsize < 4 else (128,)
+        tiles = (LANES, SUBLANES) if jnp.dtype(operand.dtype).itemsize < 4 else (LANES,)
         for axis, tile in zip(axes, tiles, strict=False):
             bad = [
                 a.local.program[a.local.low[:, axis] % tile != 0]
@@ -142,7 +140,7 @@ def _tpu_accesses(call: Call, footprint: Footprint | None) -> Iterator[Finding]:
             if any(map(len, bad)):
                 fix = (
                     "Put the axis that you step along before the last one."
-                    if tile == 128
+                    if tile == LANES
                     else "Copy the block to float32 scratch memory and step through that."
                 )
                 who = name_programs(call, np.concatenate(bad))
@@ -162,7 +160,7 @@ def _failing_operation(error: BaseException) -> str | None:
     while cause is not None:
         for frame, _ in traceback.walk_tb(cause.__traceback__):
             equation = frame.f_locals.get("eqn")
-            if hasattr(equation, "primitive") and not calls.is_launch(equation):
+            if hasattr(equation, "primitive") and not is_launch(equation):
                 found = equation.primitive.name  # type: ignore[union-attr]
         cause = cause.__cause__
     return found
@@ -192,12 +190,16 @@ def _explain(call: Call, error: Exception, title: str) -> Finding:
 
 def _lower(call: Call, on_tpu: bool) -> Iterator[Finding]:
     params = call.equation.params["compiler_params"]
-    home = type(params).__module__
+    home = "" if route_of(call.equation) == "triton" else type(params).__module__
     meant_for_mosaic_gpu = "mosaic_gpu" in home or hasattr(
         call.equation.params.get("meshes", [None])[0], "cluster"
     )
-    backend = "mosaic_tpu" if on_tpu else "mosaic_gpu" if meant_for_mosaic_gpu else "triton"
-    if missing := kernels._why_missing(backend):
+    if route_of(call.equation) == "mosaic_gpu":
+        return  # `lab.pallas_call` has lowered it already.
+    backend = BACKENDS[
+        "mosaic_tpu" if on_tpu else "mosaic_gpu" if meant_for_mosaic_gpu else "triton"
+    ]
+    if missing := backend.why_off():
         yield unanalysed(f"whether `{call.name}` lowers", missing)
     elif not call.has_blocks and on_tpu == meant_for_mosaic_gpu:
         fix = "Write it with `pl.pallas_call` to run on both."
@@ -208,14 +210,14 @@ def _lower(call: Call, on_tpu: bool) -> Iterator[Finding]:
             "unsupported", f"`{call.name}` has `scratch_shapes`, which Triton lacks. {fix}"
         )
     else:
-        own = kernels._module(backend).CompilerParams
+        own = pallas_module(backend.module).CompilerParams
         launch, shapes = call.native(params if isinstance(params, own) else own())
         try:
             lower_for(
                 "tpu" if on_tpu else "H100" if meant_for_mosaic_gpu else "gpu", launch, *shapes
             )
         except Exception as error:
-            yield _explain(call, error, TITLES[backend])
+            yield _explain(call, error, backend.title)
 
 
 def examine(call: Call, footprint: Footprint | None, on_tpu: bool) -> Iterator[Finding]:

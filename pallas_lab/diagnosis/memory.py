@@ -7,12 +7,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from pallas_lab.accesses import Access, Footprint, in_array
-from pallas_lab.boxes import Boxes, Cover, region, volume
-from pallas_lab.calls import Call, CannotTell
+from pallas_lab.analysis.boxes import Boxes, Cover, region, volume
+from pallas_lab.analysis.footprint import Access, Footprint, in_array
+from pallas_lab.analysis.launches import Call, CannotTell
 from pallas_lab.diagnosis.findings import Finding, unanalysed
-
-__all__: list[str] = []
 
 
 def name_programs(call: Call, programs: Sequence[int] | np.ndarray) -> str:

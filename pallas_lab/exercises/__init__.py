@@ -3,28 +3,34 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib
+import importlib.util
 import re
+import runpy
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax.extend.core as jex
 import numpy as np
 
-import indrnn_kernels as kernels
-from pallas_lab import calls, display, viewer
-from pallas_lab.boxes import Boxes
+from pallas_lab import display, viewer
+from pallas_lab.analysis.boxes import Boxes
+from pallas_lab.analysis.launches import Call, CannotTell, describe, trace
+from pallas_lab.analysis.tracing import equations, is_launch, kernel_equations
 from pallas_lab.devices import current_device
 from pallas_lab.diagnosis import diagnose
+from pallas_lab.diagnosis.findings import Finding
 from pallas_lab.diagnosis.memory import name_programs
 from pallas_lab.exercises.exercise import Exercise
+from pallas_scan import jaxprs
+from pallas_scan.backends import BACKENDS
 
 __all__ = ["check", "reveal", "todo"]
 
 # Outside the kernel an answer may move, pad and cut its arrays, but not compute with them.
 _MOVES = (
     "broadcast_in_dim", "convert_element_type", "copy", "device_put", "pad", "reshape", "slice",
-    "squeeze", "transpose", "custom_vmap_call", "shard_map", "psum", "ppermute", *kernels._CALLS,
+    "squeeze", "transpose", "custom_vmap_call", "shard_map", "psum", "ppermute",
+    "platform_index", *jaxprs.CALLS,
 )  # fmt: skip
 
 
@@ -55,13 +61,11 @@ class Verdict:
 
 
 def of_lesson(number: int) -> dict[str, Exercise]:
+    """A lesson's exercises, made afresh, since some of them depend on the device."""
     name = f"{__name__}.lesson{number:02}"
-    try:
-        return dict(importlib.import_module(name).EXERCISES)
-    except ModuleNotFoundError as error:
-        if error.name != name:
-            raise
+    if not importlib.util.find_spec(name):
         return {}
+    return dict(runpy.run_module(name, run_name=name)["EXERCISES"])
 
 
 def _find(name: str) -> Exercise:
@@ -78,22 +82,21 @@ def _why_not_a_kernel(jaxpr: Any) -> str | None:
     from_kernel: set[Any] = set()
     for equation in jaxpr.eqns:
         inner = jex.jaxprs_in_params(equation.params)
-        launches = calls.is_launch(equation) or any(any(calls.kernel_equations(j)) for j in inner)
+        launches = is_launch(equation) or any(any(kernel_equations(j)) for j in inner)
         if launches or any(
             not isinstance(v, jex.Literal) and v in from_kernel for v in equation.invars
         ):
             from_kernel.update(equation.outvars)
     if not any(not isinstance(v, jex.Literal) and v in from_kernel for v in jaxpr.outvars):
         return "The result does not come from a Pallas kernel."
-    for equation in calls.equations(jaxpr):
-        if not calls.is_launch(equation) and equation.primitive.name not in _MOVES:
+    for equation in equations(jaxpr):
+        chooses_platform = equation.params.get("branches_platforms")
+        if not (is_launch(equation) or chooses_platform or equation.primitive.name in _MOVES):
             return f"`{equation.primitive.name}` happens outside the kernel. Move that work inside."
     return None
 
 
-def _compare(
-    exercise: Exercise, result: Any, expected: np.ndarray, call: calls.Call
-) -> tuple[str, Any]:
+def _compare(exercise: Exercise, result: Any, expected: np.ndarray, call: Call) -> tuple[str, Any]:
     """Say where the result is wrong, and give the program that wrote that element."""
     result = np.asarray(result, np.float64)
     wrong = ~np.isclose(result, expected, exercise.tolerance, exercise.tolerance, equal_nan=True)
@@ -108,7 +111,7 @@ def _compare(
     output = call.operands[-1]
     try:
         boxes = viewer.views(call)[-1].boxes
-    except calls.CannotTell:
+    except CannotTell:
         return text, None
     if len(output.shape) != result.ndim or any(np.less(output.shape, result.shape)):
         return text, None
@@ -119,23 +122,30 @@ def _compare(
     return f"{text} That is in `{output.name}{mine.region(0)}`, of {who}.", int(mine.program[0])
 
 
+def _excused(exercise: Exercise, finding: Finding) -> bool:
+    """An answer is not to blame for what its task, or a JAX without Triton, leaves unchecked."""
+    no_triton = BACKENDS["triton"].why_off()
+    expected = exercise.partly_checked or (no_triton and no_triton in finding.message)
+    return finding.kind == "unanalysed" and bool(expected)
+
+
 def _faults(
     exercise: Exercise, f: Callable[..., Any], args: tuple[Any, ...]
 ) -> tuple[list[str], Any]:
     """What is wrong on one case, and a picture of it."""
     diagnosis = [diagnose(f, *args, target=target) for target in exercise.targets]
-    for findings in diagnosis if exercise.partly_checked else ():
-        findings[:] = [finding for finding in findings if finding.kind != "unanalysed"]
+    for findings in diagnosis:
+        findings[:] = [finding for finding in findings if not _excused(exercise, finding)]
     notes = [findings._repr_markdown_() for findings in diagnosis if findings]
     try:
-        jaxpr, launches = calls.trace(f, *args)
+        jaxpr, launches = trace(f, *args)
     except ValueError:
         if not notes:
             raise
         return notes, None
     if reason := _why_not_a_kernel(jaxpr):
         return [reason], None
-    call = calls.describe(*launches[-1])
+    call = describe(*launches[-1])
     expected, program, text = exercise.expected(*args), None, ""
     # A kernel with findings could bring a real device down, so only a CPU runs it.
     if not notes or current_device().kind == "cpu":
@@ -151,7 +161,7 @@ def _faults(
         return [], None
     try:
         picture = viewer.picture(call, viewer.views(call), program)
-    except calls.CannotTell:
+    except CannotTell:
         picture = None
     return list(filter(None, faults)), picture
 

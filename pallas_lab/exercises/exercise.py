@@ -10,12 +10,10 @@ import jax
 import numpy as np
 from jax.experimental import pallas as pl
 
-from pallas_lab.accesses import footprint
-from pallas_lab.calls import Call
+from pallas_lab.analysis.footprint import follow
+from pallas_lab.analysis.launches import Call
 from pallas_lab.devices import current_device
 from pallas_lab.reference import example
-
-__all__: list[str] = []
 
 Ref = Any
 
@@ -89,7 +87,7 @@ def loads_ahead(count: int, width: int = 128) -> Callable[[Call], str | None]:
 
     def rule(call: Call) -> str | None:
         ahead = most = 0
-        for access in footprint(call).accesses:
+        for access in follow(call).accesses:
             if access.writes:
                 ahead = 0
             elif access.operand == 0 and len(access.local):

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_lab.calls import Call
+from pallas_lab.analysis.launches import Call
 from pallas_lab.devices import current_device
 from pallas_lab.exercises.exercise import Exercise, Ref, has_blocks, loads_ahead, normal, sequences
 from pallas_lab.reference import indrnn_reference

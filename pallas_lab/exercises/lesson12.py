@@ -11,10 +11,10 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-import indrnn_kernels as kernels
-from pallas_lab.calls import Call
+from pallas_lab.analysis.launches import Call
 from pallas_lab.devices import current_device
 from pallas_lab.exercises.exercise import Exercise, Ref, normal
+from pallas_scan import jaxprs
 
 TPU: dict[str, Any] = (
     {} if current_device().kind == "tpu" else {"interpret": pltpu.InterpretParams()}
@@ -93,7 +93,7 @@ def sum_of_tiles(x: Array) -> Array:
 
 
 def _copies_by_hand(call: Call) -> str | None:
-    if "dma_start" not in kernels._primitives(call.body):
+    if "dma_start" not in {equation.primitive.name for equation in jaxprs.equations(call.body)}:
         return "The values are right, but the kernel should start its own copies."
     return None
 

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_lab.calls import Call
+from pallas_lab.analysis.launches import Call
 from pallas_lab.devices import current_device
 from pallas_lab.exercises.exercise import Exercise, Ref, normal, product_tolerance
 

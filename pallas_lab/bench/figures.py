@@ -10,8 +10,6 @@ from pallas_lab.plots import BLUE, colour, lines, plain_log
 from pallas_lab.results import Result, Run
 from pallas_lab.timing import Timing
 
-__all__: list[str] = []
-
 Series = dict[str, dict[int, float]]
 
 

@@ -1,6 +1,6 @@
 """Find the kernels in a function, and the block that each program is handed.
 
-This, `tables` and `accesses` are the files that know how JAX represents a kernel.
+This package is the one that knows how JAX represents a kernel.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -18,10 +18,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 
-from pallas_lab import tables
-from pallas_lab.tables import is_launch
-
-__all__: list[str] = []
+from pallas_lab.analysis import prefetch
+from pallas_lab.analysis.tracing import analysing
+from pallas_scan import jaxprs
 
 MAX_PROGRAMS = 2**22
 _ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
@@ -119,22 +118,17 @@ class Call:
             return jex.jaxpr_as_fun(index_map)(*ids, *unused)
         if self.tables is None:
             raise CannotTell(f"the index map of {name} reads data, whose values are not given")
-        jaxpr = index_map.jaxpr
-        values = dict(zip(jaxpr.invars, (*ids, *self.tables), strict=True))
 
-        def read(atom: Any) -> Any:
-            return atom.val if isinstance(atom, jex.Literal) else values[atom]
-
-        for equation in jaxpr.eqns:
-            inputs = [read(atom) for atom in equation.invars]
+        def apply(equation: Any, inputs: list[Any]) -> Sequence[Any]:
+            if not equation.effects:
+                return jaxprs.bind(equation, inputs)
             if equation.primitive.name == "get":
-                outputs = [tables.look_up(inputs[0], equation.params["tree"].unflatten(inputs[1:]))]
-            else:
-                outputs = [None] if equation.effects else tables.apply(equation, inputs)
-            if outputs[0] is None:
-                raise CannotTell(f"the index map of {name} reads more than single numbers")
-            values.update(zip(equation.outvars, outputs, strict=True))
-        return [read(atom) for atom in jaxpr.outvars]
+                value = prefetch.look_up(inputs[0], equation.params["tree"].unflatten(inputs[1:]))
+                if value is not None:
+                    return [value]
+            raise CannotTell(f"the index map of {name} reads more than single numbers")
+
+        return jaxprs.evaluate(*jaxprs.opened(index_map), (*ids, *self.tables), apply=apply)
 
     def starts(self, operand: Operand) -> np.ndarray:
         """Where each program's block starts in the array, in elements."""
@@ -223,22 +217,10 @@ def _mesh_kernel(equation: Any) -> Call:
     return Call(equation, equation.params["name"], body, tuple(mesh.shape.values()), axes, operands)
 
 
-def equations(jaxpr: Any) -> Iterator[Any]:
-    """Every operation, however deep in `jit`, loops and custom derivatives, but not in kernels."""
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in () if is_launch(equation) else jex.jaxprs_in_params(equation.params):
-            yield from equations(inner)
-
-
-def kernel_equations(jaxpr: Any) -> Iterator[Any]:
-    return filter(is_launch, equations(jaxpr))
-
-
-def describe(equation: Any, inputs: Sequence[tables.Lazy]) -> Call:
+def describe(equation: Any, inputs: Sequence[prefetch.Lazy]) -> Call:
     if equation.primitive.name != "pallas_call":
         return _mesh_kernel(equation)
-    return dataclasses.replace(_pallas_call(equation), tables=tables.prefetched(equation, inputs))
+    return dataclasses.replace(_pallas_call(equation), tables=prefetch.prefetched(equation, inputs))
 
 
 def trace(f: Callable[..., Any], *args: Any) -> tuple[Any, list[Any]]:
@@ -254,12 +236,15 @@ def trace(f: Callable[..., Any], *args: Any) -> tuple[Any, list[Any]]:
     def call(traced: dict[int, Any]) -> Any:
         return f(*jax.tree.unflatten(tree, [traced.get(i, x) for i, x in enumerate(leaves)]))
 
-    closed = jax.make_jaxpr(call)(arrays)
+    with analysing(True):
+        closed = jax.make_jaxpr(call)(arrays)
     given = [
-        tables.unknown if isinstance(a, jax.ShapeDtypeStruct) else functools.partial(jnp.asarray, a)
+        prefetch.unknown
+        if isinstance(a, jax.ShapeDtypeStruct)
+        else functools.partial(jnp.asarray, a)
         for a in arrays.values()
     ]
-    return closed.jaxpr, list(tables.launches(closed.jaxpr, closed.consts, given))
+    return closed.jaxpr, prefetch.launches(closed.jaxpr, closed.consts, given)
 
 
 def find_calls(f: Callable[..., Any], *args: Any) -> list[Call]:

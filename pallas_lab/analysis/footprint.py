@@ -20,12 +20,10 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
-import indrnn_kernels as kernels
-from pallas_lab import tables
-from pallas_lab.boxes import Boxes
-from pallas_lab.calls import Call, CannotTell, Operand, cpu
-
-__all__: list[str] = []
+from pallas_lab.analysis import prefetch
+from pallas_lab.analysis.boxes import Boxes
+from pallas_lab.analysis.launches import Call, CannotTell, Operand, cpu
+from pallas_scan import jaxprs
 
 MAX_ACCESSES = 2**23
 UNKNOWN: Any = object()
@@ -165,26 +163,24 @@ class _Walk:
 
     def jaxpr(self, closed: Any, args: Sequence[Any], active: Any, certain: bool) -> Any:
         """Return the outputs, the records, and whether a loop outran `max_turns`."""
-        jaxpr = _open(closed)
-        variables = [*jaxpr.constvars, *jaxpr.invars]
-        args = [*[UNKNOWN] * (len(variables) - len(args)), *args][: len(variables)]
-        values = dict(zip(variables, args, strict=True))
+        jaxpr, _ = jaxprs.opened(closed)
+        consts, count = len(jaxpr.constvars), len(jaxpr.constvars) + len(jaxpr.invars)
+        args = [*[UNKNOWN] * (count - len(args)), *args][:count]
         records: list[_Record] = []
         cut_short: Any = False
 
-        def read(atom: Any) -> Any:
-            if isinstance(atom, jex.Literal):
-                return atom.val if _is_index(atom.aval) else UNKNOWN
-            return values[atom]
+        def literal(atom: jex.Literal) -> Any:
+            return atom.val if _is_index(atom.aval) else UNKNOWN
 
-        for equation in jaxpr.eqns:
-            inputs = [read(atom) for atom in equation.invars]
+        def apply(equation: Any, inputs: list[Any]) -> list[Any]:
+            nonlocal cut_short
             outputs, more, cut = self.equation(equation, inputs, active, certain)
-            outputs = outputs or [UNKNOWN] * len(equation.outvars)
-            values.update(zip(equation.outvars, outputs, strict=True))
-            records += more
+            records.extend(more)
             cut_short = cut_short | cut
-        return [read(atom) for atom in jaxpr.outvars], records, cut_short
+            return outputs or [UNKNOWN] * len(equation.outvars)
+
+        outputs = jaxprs.evaluate(jaxpr, args[:consts], args[consts:], apply=apply, literal=literal)
+        return outputs, records, cut_short
 
     def equation(self, equation: Any, inputs: list[Any], active: Any, certain: bool) -> Any:
         name, params = equation.primitive.name, equation.params
@@ -194,10 +190,10 @@ class _Walk:
         if name == "run_scoped":
             scratch = len(params["jaxpr"].constvars) + len(params["jaxpr"].invars) - len(inputs)
             return self.jaxpr(params["jaxpr"], inputs + [UNKNOWN] * scratch, active, certain)
-        if name in kernels._CALLS:
-            return self.jaxpr(kernels._called(equation)[0], inputs, active, certain)
+        if name in jaxprs.CALLS:
+            return self.jaxpr(jaxprs.called(equation)[0], inputs, active, certain)
         if name == "get" and isinstance(inputs[0], _Table) and all(map(_known, inputs[1:])):
-            value = tables.look_up(inputs[0].values, params["tree"].unflatten(inputs[1:]))
+            value = prefetch.look_up(inputs[0].values, params["tree"].unflatten(inputs[1:]))
             return None if value is None else [value], [], False
         if refs:
             try:
@@ -226,8 +222,7 @@ class _Walk:
             return [lax.broadcasted_iota(params["dtype"], params["shape"], params["dimension"])]
         if not hasattr(lax, f"{name}_p"):
             return None  # An operation that only a kernel compiler knows.
-        result = equation.primitive.bind(*inputs, **params)
-        return result if equation.primitive.multiple_results else [result]
+        return list(jaxprs.bind(equation, inputs))
 
     def _access(
         self, name: str, params: Any, inputs: list[Any], active: Any, certain: bool
@@ -327,18 +322,12 @@ class _Walk:
         return final, records, cut | (unfinished & active if _known(unfinished) else False)
 
 
-def _open(jaxpr: Any) -> Any:
-    return getattr(jaxpr, "jaxpr", jaxpr)
-
-
 def _pointwise(jaxpr: Any, tainted: set[Any]) -> bool:
     """Whether no stored value depends on a program id or on a neighbouring element."""
     for equation in jaxpr.eqns:
         name = equation.primitive.name
         dirty = [not isinstance(v, jex.Literal) and v in tainted for v in equation.invars]
-        if name.startswith((*kernels._MIXES_ELEMENTS, "transpose")) or (
-            name == "swap" and dirty[1]
-        ):
+        if jaxprs.mixes_elements(name) or name == "transpose" or (name == "swap" and dirty[1]):
             return False
         # The leading inputs of a branch or a loop decide what runs, so they must be clean.
         deciding = {"cond": 1, "while": equation.params.get("cond_nconsts")}.get(name, 0)
@@ -347,7 +336,7 @@ def _pointwise(jaxpr: Any, tainted: set[Any]) -> bool:
             return False
         flags = dirty[deciding:]
         for inner in jex.jaxprs_in_params(equation.params):
-            if name == "while" and inner is not _open(equation.params["body_jaxpr"]):
+            if name == "while" and inner is not jaxprs.opened(equation.params["body_jaxpr"])[0]:
                 continue
             variables = [*inner.constvars, *inner.invars]
             tainted.update(v for v, flag in zip(variables, flags, strict=False) if flag)
@@ -361,7 +350,7 @@ def _pointwise(jaxpr: Any, tainted: set[Any]) -> bool:
     return True
 
 
-def footprint(call: Call) -> Footprint:
+def follow(call: Call) -> Footprint:
     """Follow every program through the kernel's body."""
     programs, max_turns, by_element = call.programs, 64, False
     while True:

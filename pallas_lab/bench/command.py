@@ -8,7 +8,6 @@ import datetime
 import functools
 import platform
 import statistics
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,12 +16,11 @@ import jax
 import jaxlib
 import numpy as np
 
-from pallas_lab import bench_plots, display, plots, results
+from pallas_lab import display, plots, results
+from pallas_lab.bench.cases import BANDWIDTH_SHAPE, Heat, plan
+from pallas_lab.bench.figures import figures
 from pallas_lab.devices import current_device
-from pallas_lab.heats import BANDWIDTH_SHAPE, Heat, plan
 from pallas_lab.timing import Race, number, progress
-
-__all__: list[str] = []
 
 
 def _memory(f: Any, args: Sequence[Any]) -> dict[str, Any]:
@@ -105,7 +103,7 @@ def report(run: results.Run) -> str:
 
 def draw(out: Path, run: results.Run) -> None:
     if run.complete:
-        for suffix, figure in bench_plots.figures(run):
+        for suffix, figure in figures(run):
             figure.savefig(out / f"{run.stem}{suffix}.png", dpi=100)
     runs = results.recorded(out / "data")
     if not run.quick:
@@ -157,8 +155,3 @@ def keep_freed_memory() -> None:
         mmap_max, arena_max, trim_threshold = -4, -8, -1
         for option, value in ((mmap_max, 0), (arena_max, 1), (trim_threshold, -1)):
             ctypes.CDLL(None).mallopt(option, value)
-
-
-if __name__ == "__main__":
-    keep_freed_memory()
-    sys.exit(main())

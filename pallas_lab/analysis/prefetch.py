@@ -6,16 +6,15 @@ Only the operations that lead to those scalars are evaluated, and never a kernel
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.extend.core as jex
 import jax.numpy as jnp
 
-import indrnn_kernels as kernels
-
-__all__: list[str] = []
+from pallas_lab.analysis.tracing import equations, inner_jaxprs, is_launch
+from pallas_scan import jaxprs
 
 Lazy = Callable[[], Any]
 PAST_THE_END = 2**20  # What reading outside a table gives, so that it shows as out of bounds.
@@ -29,48 +28,47 @@ def unknown() -> Any:
     raise Unknown
 
 
-def is_launch(equation: Any) -> bool:
-    return equation.primitive.name in ("pallas_call", "mpmd_map", "core_map")
-
-
 def _evaluate(equation: Any, inputs: Sequence[Lazy]) -> Sequence[Any]:
-    inner = (name for j in jex.jaxprs_in_params(equation.params) for name in kernels._primitives(j))
-    if is_launch(equation) or equation.effects or {"pallas_call", "mpmd_map"} & set(inner):
+    inner = (e for jaxpr in jex.jaxprs_in_params(equation.params) for e in equations(jaxpr))
+    if is_launch(equation) or equation.effects or any(map(is_launch, inner)):
         raise Unknown
-    return apply(equation, [value() for value in inputs])
+    return jaxprs.bind(equation, [value() for value in inputs])
 
 
-def apply(equation: Any, values: Sequence[Any]) -> list[Any]:
-    if equation.primitive.name in kernels._CALLS:
-        return jax.core.eval_jaxpr(*kernels._called(equation), *values)
-    result = equation.primitive.bind(*values, **equation.params)
-    return result if equation.primitive.multiple_results else [result]
+def _item(outputs: Lazy, i: int) -> Any:
+    return outputs()[i]
 
 
 def launches(
     jaxpr: Any, consts: Sequence[Any], args: Sequence[Lazy]
-) -> Iterator[tuple[Any, list[Lazy]]]:
+) -> list[tuple[Any, list[Lazy]]]:
     """Each kernel in a jaxpr, with a function for each of its inputs that computes it."""
-    lazy: dict[Any, Lazy] = dict(zip(jaxpr.invars, args, strict=False))
-    for variable, value in zip(jaxpr.constvars, consts, strict=False):
-        lazy[variable] = functools.partial(jnp.asarray, value)
-    for equation in jaxpr.eqns:
-        inputs = [
-            functools.partial(jnp.asarray, v.val, getattr(v.aval, "dtype", None))
-            if isinstance(v, jex.Literal)
-            else lazy.get(v, unknown)
-            for v in equation.invars
-        ]
+    found = []
+
+    def literal(atom: jex.Literal) -> Lazy:
+        return functools.partial(jnp.asarray, atom.val, getattr(atom.aval, "dtype", None))
+
+    def apply(equation: Any, inputs: list[Lazy]) -> list[Lazy]:
         if is_launch(equation):
-            yield equation, inputs
-        elif equation.primitive.name in kernels._CALLS:
-            yield from launches(*kernels._called(equation), inputs)
+            found.append((equation, inputs))
+        elif equation.primitive.name in jaxprs.CALLS:
+            found.extend(launches(*jaxprs.called(equation), inputs))
         else:
-            for inner in jex.jaxprs_in_params(equation.params):
-                yield from launches(inner, getattr(inner, "consts", ()), ())
+            given = inputs[1:] if equation.primitive.name == "cond" else ()
+            for inner in inner_jaxprs(equation):
+                found.extend(launches(*jaxprs.opened(inner), given))
         outputs = functools.cache(functools.partial(_evaluate, equation, inputs))
-        for i, variable in enumerate(equation.outvars):
-            lazy[variable] = functools.partial(lambda outputs, i: outputs()[i], outputs, i)
+        return [functools.partial(_item, outputs, i) for i in range(len(equation.outvars))]
+
+    known = [functools.partial(jnp.asarray, value) for value in consts]
+    jaxprs.evaluate(
+        jaxpr,
+        known or [unknown] * len(jaxpr.constvars),
+        args or [unknown] * len(jaxpr.invars),
+        apply=apply,
+        literal=literal,
+    )
+    return found
 
 
 def prefetched(equation: Any, inputs: Sequence[Lazy]) -> tuple[Any, ...] | None:

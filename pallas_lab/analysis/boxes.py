@@ -10,9 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pallas_lab.calls import CannotTell
-
-__all__: list[str] = []
+from pallas_lab.analysis.launches import CannotTell
 
 MAX_CELLS = 2**25
 

@@ -17,8 +17,6 @@ from pallas_lab import results
 from pallas_lab.devices import Device
 from pallas_lab.reference import example, gradient_example, indrnn_reference
 
-__all__: list[str] = []
-
 Shape = tuple[int, ...]
 SHAPES = (results.HEADLINE_SHAPE, (32, 1000, 128), (8, 2048, 1024), (1, 65536, 16))
 BANDWIDTH_SHAPE = (32, 2048, 2048)  # For accelerators: enough lanes to fill the memory system.

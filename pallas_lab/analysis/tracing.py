@@ -1,0 +1,47 @@
+"""Pick out the kernels in a traced function, as the device at hand would launch them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.extend.core as jex
+
+from pallas_scan import hardware, jaxprs
+
+ROUTE = "pallas_lab_route"  # A key in the metadata of a `pallas_call`.
+analysing = jax.make_user_context(False)  # True while a function is traced only to be looked at.
+
+
+def is_launch(equation: Any) -> bool:
+    return equation.primitive.name in ("pallas_call", "mpmd_map", "core_map")
+
+
+def inner_jaxprs(equation: Any) -> list[Any]:
+    """The jaxprs inside an operation. Of `where_it_runs`, only the one for the device."""
+    if not (platforms := equation.params.get("branches_platforms")):
+        return list(jex.jaxprs_in_params(equation.params))
+    branches = [jaxprs.opened(branch)[0] for branch in equation.params["branches"]]
+    for branch in branches:
+        if any(route_of(inner) for inner in equations(branch)):
+            return [branch]  # `lab.pallas_call` as it was written, with its BlockSpecs.
+    here = hardware.device_for().platform
+    return [next(b for b, p in zip(branches, platforms, strict=True) if p is None or here in p)]
+
+
+def route_of(equation: Any) -> str | None:
+    """For `lab.pallas_call` on an accelerator: its back end, or "refused: " and the reason."""
+    return dict(equation.params.get("metadata") or {}).get(ROUTE) if is_launch(equation) else None
+
+
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """Every operation, however deep in `jit`, loops and custom derivatives, but not in kernels."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in () if is_launch(equation) else inner_jaxprs(equation):
+            yield from equations(inner)
+
+
+def kernel_equations(jaxpr: Any) -> Iterator[Any]:
+    return filter(is_launch, equations(jaxpr))

@@ -1,0 +1,60 @@
+"""`pallas_call`, by whichever route is native on this device."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.experimental import pallas as pl
+
+from pallas_lab.analysis.tracing import ROUTE, analysing
+from pallas_scan import routes
+from pallas_scan.hardware import device_for, where_it_runs
+from pallas_scan.plan import Refused
+
+__all__ = ["pallas_call"]
+
+
+def pallas_call(
+    kernel: Callable[..., None], out_shape: Any, *, interpret: Any = False, **options: Any
+) -> Callable[..., Any]:
+    """`pl.pallas_call`, through Triton, Mosaic GPU or Mosaic TPU: the first that is native."""
+    interpreted = functools.partial(_interpreted, kernel, out_shape, interpret, options)
+
+    def launch(*args: Any) -> Any:
+        device = device_for(*args)
+        if interpret or device.kind == "cpu":
+            return interpreted()(*args)
+        try:
+            # For Mosaic GPU, this turns the grid and the BlockSpecs into plgpu.kernel and .at[].
+            backend, native = routes.natively(device, kernel, out_shape, args, **options)
+        except Refused as reason:
+            if not analysing.value:
+                print(f"Interpreted on {device.name}: {reason}.")
+            return interpreted(route=f"refused: {reason}")(*args)
+        return where_it_runs(*args, native=native, on_cpu=interpreted(route=backend.name))
+
+    return launch
+
+
+def _interpreted(
+    kernel: Callable[..., None],
+    out_shape: Any,
+    interpret: Any,
+    options: dict[str, Any],
+    route: str | None = None,
+) -> Callable[..., Any]:
+    """The call as it was written. `route` tells the instruments what became of it."""
+    if route:
+        options = options | {"metadata": {**(options.get("metadata") or {}), ROUTE: route}}
+    call = pl.pallas_call(kernel, out_shape, interpret=interpret or True, **options)
+    if isinstance(interpret, bool | None):
+        return call
+
+    def on_the_cpu(*args: Any) -> Any:  # JAX tests its TPU interpreter nowhere else.
+        with jax.default_device("cpu"):
+            return call(*args)
+
+    return on_the_cpu

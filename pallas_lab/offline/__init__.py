@@ -1,0 +1,1 @@
+"""Compile for an absent device with its real compiler, and read its machine code."""

@@ -1,0 +1,93 @@
+"""Assemble a GPU kernel's PTX with NVIDIA's tools, and read what they made of it."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.util
+import re
+import subprocess
+from pathlib import Path
+
+from pallas_scan.hardware import Device
+
+
+@dataclasses.dataclass(frozen=True)
+class MachineCode:
+    """One GPU kernel, as NVIDIA's assembler built it."""
+
+    name: str
+    registers: int
+    spilled_bytes: int
+    sass: str
+
+    @property
+    def loop(self) -> list[str]:
+        """The instructions of the longest loop, or all of them if there is none."""
+        lines = [line.strip() for line in self.sass.splitlines()]
+        loops = [
+            lines[lines.index(f"{jump[1]}:") : end]
+            for end, line in enumerate(lines)
+            if (jump := re.search(r"BRA.*`\((\.L_\w+)\)", line))
+        ]
+        longest = max(loops, key=len, default=[])
+        return longest if any("LDG" in line for line in longest) else lines
+
+    @property
+    def loads_in_flight(self) -> int:
+        """The most loads that one thread has issued and not yet needed, in the loop."""
+        pending: list[str] = []  # The registers being loaded, oldest first.
+        most = 0
+        for line in self.loop * 2:
+            registers = re.findall(r"\bR\d+", line)
+            is_load = re.search(r"\bLDG\b", line)
+            needed = [pending.index(r) for r in registers if r in pending]
+            del pending[: max(needed, default=-1) + 1]
+            if is_load:
+                pending.append(registers[0])
+                most = max(most, len(pending))
+        return most
+
+    @property
+    def barriers(self) -> int:
+        """The places in the loop where a program's threads wait for each other."""
+        return sum(bool(re.search(r"\bBAR\b", line)) for line in self.loop)
+
+    @property
+    def load_bits(self) -> int:
+        """The widest load in the loop."""
+        loads = re.findall(r"\bLDG(\S*)", "\n".join(self.loop))
+        widths = (re.search(r"\.[US]?(8|16|64|128)\b", suffixes) for suffixes in loads)
+        return max((int(width[1]) if width else 32 for width in widths), default=0)
+
+
+def _nvidia_tool(name: str, *arguments: object) -> str:
+    spec = importlib.util.find_spec("nvidia")
+    folders = (spec.submodule_search_locations or []) if spec else []
+    tool = next((path for folder in folders for path in Path(folder).glob(f"*/bin/{name}")), None)
+    if tool is None:
+        raise RuntimeError(f"{name} is missing: pip install -r requirements-compilers.txt")
+    done = subprocess.run([tool, *map(str, arguments)], capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise RuntimeError(f"{name} failed: {done.stderr}")
+    return done.stdout + done.stderr
+
+
+def assemble(path: Path, target: Device, named: str) -> list[MachineCode]:
+    """The kernels in a PTX file whose names hold `named`."""
+    ptx = path.read_text()
+    if not (names := re.findall(rf"\.entry (\w*{named}\w*)", ptx)):
+        return []
+    architecture = re.search(r"\.target (sm_(\d+)\w*)", ptx)
+    if architecture is None or architecture[2] != "".join(map(str, target.capability)):
+        raise RuntimeError(f"{path.name} was not compiled for {target.name}.")
+    binary = path.with_suffix(".cubin")
+    kernels = []
+    for name in names:
+        flags = ("-v", f"-arch={architecture[1]}", "-e", name, "-o", binary)
+        report = _nvidia_tool("ptxas", *flags, path)
+        registers = int(re.findall(r"Used (\d+) registers", report)[0])
+        spilled = sum(map(int, re.findall(r"(\d+) bytes spill", report)))
+        kernels.append(
+            MachineCode(name, registers, spilled, _nvidia_tool("nvdisasm", "-c", binary))
+        )
+    return kernels

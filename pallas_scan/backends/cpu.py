@@ -1,0 +1,81 @@
+"""One interpreted program, which XLA compiles to loops over the arrays where they lie."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from pallas_scan import storage
+from pallas_scan.backends.tiling import slide
+from pallas_scan.compat import jax_is_before
+from pallas_scan.plan import Backend, Config, Plan
+from pallas_scan.sweep import Arrays, Refs, Sweep, run_program
+
+_ROWS = 8  # Each row is a stream through memory, and a CPU prefetches only so many.
+
+
+def _ends(shape: Sequence[int], time_axis: int) -> tuple[int, int]:
+    """The sizes of the first and last axes, which are the two that are cut. Time counts as 1."""
+    return math.prod(shape[:time_axis][:1]), math.prod(shape[time_axis + 1 :][-1:])
+
+
+def _divisor(n: int, at_most: int) -> int:
+    return next(d for d in range(min(n, at_most), 0, -1) if n % d == 0)
+
+
+def _blocks(plan: Plan, shape: Sequence[int], itemsize: int) -> Config:
+    """A few whole rows at a time. They work in place, so the sizes must divide the axes."""
+    first, last = _ends(shape, plan.time_axis)
+    # One row is one pass straight through memory. That is the fastest, unless the row is too
+    # short to hide a step's latency, or XLA is older and pays dearly for each turn of a loop.
+    alone = math.prod(shape[plan.time_axis + 1 :]) >= 16 and not jax_is_before(0, 12)
+    rows = plan.config.rows or (1 if alone else _ROWS)
+    return Config(rows=_divisor(first, rows), lanes=_divisor(last, plan.config.lanes or last))
+
+
+@storage.bfloat16_as_bits
+def _launch(plan: Plan, sweep: Sweep, arrays: Arrays) -> Arrays:
+    """XLA fills an output before a loop writes it. Filling it with the input instead
+    costs no more, and nothing if the input is finished with. The loop then runs in place.
+    """
+    outputs, shape, axis = sweep.outputs(arrays), sweep.shape(arrays), plan.time_axis
+    source, target = sweep.reads[0], next(iter(sweep.writes), "")
+    in_place = sweep.in_place and outputs[target].dtype == arrays[source].dtype
+    block, ends = plan.sizes("rows", "lanes"), _ends(shape, axis)
+
+    def kernel(refs: Refs, outs: Refs) -> None:
+        # JAX 0.10 would copy a Ref that nested loops read, so read from values.
+        refs = {name: ref[...] for name, ref in refs.items()}
+        if in_place:
+            refs[source] = outs[target]
+
+        @pl.loop(jnp.int32(0), jnp.int32(math.prod(ends) // math.prod(block)))
+        def _(number: jax.Array) -> None:
+            first, last = slide(number, block, ends)
+            before = [slice(None) if i else first for i in range(axis)]
+            after = [slice(None) if i else last for i in reversed(range(len(shape) - axis - 1))]
+
+            def index(*t: Any) -> tuple[Any, ...]:
+                return *before, *t, *after
+
+            run_program(sweep, refs, outs, steps=shape[axis], ahead=0, index=index)
+
+    aliases = {sorted(arrays).index(source): sorted(outputs).index(target)} if in_place else {}
+    return pl.pallas_call(
+        kernel, outputs, input_output_aliases=aliases, interpret=True, name=f"{sweep.name}_cpu"
+    )(arrays)
+
+
+BACKEND = Backend(
+    name="cpu",
+    title="the interpreter",
+    launch=_launch,
+    fields=("rows", "lanes"),
+    blocks=_blocks,
+    search={"rows": (1, 2, 8, 32), "lanes": (16, 64, 256, 1024)},
+)

@@ -1,0 +1,111 @@
+"""One program per block of rows and lanes, with no masks.
+
+A block at the edge slides back and overlaps its neighbour. The two write equal values.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_scan import sliced
+from pallas_scan.backends import tiling
+from pallas_scan.compat import gpu_interpreter, jax_is_before, pallas_module
+from pallas_scan.hardware import DEVICES, HOPPER, WARP, WARPGROUP, Device
+from pallas_scan.plan import Backend, Config, Plan, require
+from pallas_scan.shapes import fold, pad_to
+from pallas_scan.sweep import Arrays, Refs, Sweep, run_program
+
+MAX_SCALARS = 64  # Each is unrolled, and holds a register in every thread.
+
+
+def _refusal(device: Device) -> str | None:
+    if device.capability < DEVICES["T4"].capability:
+        return f"Mosaic GPU needs a T4 or newer GPU, and {device.name} is older"
+    if device.capability < HOPPER and jax_is_before(0, 11):
+        return f"Mosaic GPU needs JAX 0.11 or newer on {device.name}, not {jax.__version__}"
+    return None
+
+
+def _from_hopper_on(device: Device) -> bool:
+    return device.capability >= HOPPER
+
+
+def _blocks(plan: Plan, shape: Sequence[int], itemsize: int) -> Config:
+    folded = _, _, lanes = fold(shape, plan.time_axis)
+    fits = pl.next_power_of_2(lanes // 2 + 1)
+    height, width, ahead = tiling.gpu_blocks(
+        plan, folded, itemsize, warps=WARPGROUP // WARP, widest=fits
+    )
+    size, both = height * width, "rows * config.lanes"
+    require(size in (WARPGROUP, 2 * WARPGROUP), both, size, "be 128 or 256 on Mosaic GPU")
+    aligned = size == WARPGROUP or (lanes % 2 == 0 and width > 1)  # A pair must lie within a row.
+    require(aligned, both, size, f"be 128 on Mosaic GPU with blocks {width} of {lanes} wide")
+    return Config(rows=height, lanes=width, ahead=ahead)
+
+
+def _launch(plan: Plan, sweep: Sweep, arrays: Arrays) -> Arrays:
+    if plan.interpret and plan.device.platform == "tpu":
+        raise ValueError("backend='mosaic_gpu' cannot be interpreted on a TPU. Put x on the CPU.")
+    plgpu = pallas_module("mosaic_gpu")
+    rows, steps, lanes = sweep.shape(arrays)
+    height, width, ahead = plan.sizes("rows", "lanes", "ahead")
+    if rows < height or lanes < width:
+        padded = {
+            name: pad_to(a, (max(rows, height), *a.shape[1:-1], max(lanes, width)))
+            for name, a in arrays.items()
+        }
+        return {name: a[:rows, ..., :lanes] for name, a in _launch(plan, sweep, padded).items()}
+
+    def kernel(refs: Refs, outs: Refs) -> None:
+        first, last = tiling.slide(lax.axis_index("program"), (height, width), (rows, lanes))
+
+        def index(*t: Any) -> tuple[Any, ...]:
+            return first, *t, last
+
+        run_program(sweep, refs, outs, steps=steps, ahead=ahead, index=index)
+
+    return plgpu.kernel(
+        kernel,
+        out_type=sweep.outputs(arrays),
+        grid=(pl.cdiv(rows, height) * pl.cdiv(lanes, width),),  # CUDA caps every other axis.
+        grid_names=("program",),
+        # No thread reads what it writes, so the barriers round each store guard nothing.
+        compiler_params=plgpu.CompilerParams(
+            unsafe_no_auto_barriers=True, lowering_semantics=plgpu.LoweringSemantics.Lane
+        ),
+        interpret=gpu_interpreter() if plan.interpret else None,
+        kernel_name=f"{sweep.name}_mosaic_gpu",
+    )(arrays)
+
+
+def _why_not_block(shape: Sequence[int], dtype: Any, block: Sequence[int], axis: int) -> str | None:
+    rows, _, lanes = fold(block, axis)
+    if (size := rows * lanes) % WARPGROUP and size > MAX_SCALARS:
+        return (
+            f"Mosaic GPU takes a multiple of {WARPGROUP} elements at once, or up to "
+            f"{MAX_SCALARS} one by one, not {size}"
+        )
+    return None
+
+
+BACKEND = Backend(
+    name="mosaic_gpu",
+    title="Mosaic GPU",
+    launch=_launch,
+    fields=("rows", "lanes", "ahead"),
+    blocks=_blocks,
+    search={"ahead": (4, 8, 16, 32, 64), "lanes": (16, 128, 256)},
+    module="mosaic_gpu",
+    platforms=("cuda",),
+    refusal=_refusal,
+    preferred=_from_hopper_on,
+    too_narrow=tiling.under_a_sector,
+    pallas_call=sliced.pallas_call,
+    why_not_block=_why_not_block,
+    vector_multiple=WARPGROUP,
+)

@@ -1,0 +1,56 @@
+"""Ways to cut (rows, time, lanes) into blocks that several back ends share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_scan.hardware import LATENCY_NS, SECTOR, WARP
+from pallas_scan.plan import Plan, require
+
+
+def specs(arrays: dict[str, Any], *, sequence: Any, state: Any) -> dict[str, Any]:
+    """One BlockSpec for the arrays that have a time axis, and another for the rest."""
+    return {name: sequence if a.ndim == 3 else state for name, a in arrays.items()}
+
+
+def slide(program: Any, block: Sequence[int], shape: Sequence[int]) -> list[Any]:
+    """A program's rows and lanes. The last blocks slide back to end at the edge."""
+    across = np.int32(pl.cdiv(shape[1], block[1]))
+    places = (lax.div(program, across), lax.rem(program, across))
+    return [
+        pl.ds(jnp.minimum(place * size, n - size) if size < n else 0, size)
+        for place, size, n in zip(places, block, shape, strict=True)
+    ]
+
+
+def under_a_sector(lanes: int, itemsize: int) -> bool:
+    return lanes * itemsize < SECTOR
+
+
+def per_thread(lanes: int, itemsize: int) -> int:
+    """The elements that make one 32-bit word for a GPU thread, where rows keep them aligned."""
+    return 2 if itemsize == 2 and lanes % 2 == 0 else 1
+
+
+def gpu_blocks(
+    plan: Plan, folded: Sequence[int], itemsize: int, *, warps: int, widest: int
+) -> tuple[int, int, int]:
+    """Rows, lanes and loads ahead: a word per thread, and enough loads to fill the bus.
+
+    Lesson 08 derives this rule.
+    """
+    (rows, steps, lanes), asked = folded, plan.config
+    size = WARP * warps * per_thread(lanes, itemsize)
+    width = asked.lanes or min(max(size // (asked.rows or 1), 1), widest)
+    height = asked.rows or max(size // width, 1)
+    to_fill_the_bus = plan.device.gigabytes_per_second * LATENCY_NS / (rows * lanes * itemsize)
+    ahead = asked.ahead or (8 if steps < 256 else 16 if to_fill_the_bus <= 16 else 32)
+    for field, value in (("warps", warps), ("rows", asked.rows or 1), ("lanes", width)):
+        require(value == pl.next_power_of_2(value), field, value, "be a power of two on a GPU")
+    return height, width, ahead

@@ -1,0 +1,115 @@
+"""One program per block of rows and lanes, for all of time. A mask guards the edges."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_scan.backends import tiling
+from pallas_scan.compat import Ref, pallas_module
+from pallas_scan.hardware import AMPERE, WARPGROUP, Device
+from pallas_scan.plan import Backend, Config, Plan, require
+from pallas_scan.shapes import fold
+from pallas_scan.sweep import Arrays, Refs, Sweep, run_program
+
+
+def _refusal(device: Device) -> str | None:
+    if device.platform == "cuda" and device.capability < AMPERE:
+        return f"Triton needs an Ampere or newer GPU, and {device.name} is older"
+    return None
+
+
+def _blocks(plan: Plan, shape: Sequence[int], itemsize: int) -> Config:
+    folded = rows, _, lanes = fold(shape, plan.time_axis)
+    one_each = plan.device.cores * WARPGROUP * tiling.per_thread(lanes, itemsize)
+    warps = plan.config.warps or (1 if rows * lanes < one_each else 4)  # Few lanes: more cores.
+    require(warps <= 32, "warps", warps, "be at most 32")
+    height, width, ahead = tiling.gpu_blocks(
+        plan, folded, itemsize, warps=warps, widest=pl.next_power_of_2(lanes)
+    )
+    size, rule = height * width, f"be at most 512 for each of {warps} warps"
+    require(size <= 512 * warps, "rows * config.lanes", size, rule)
+    return Config(rows=height, lanes=width, ahead=ahead, warps=warps)
+
+
+def _launch(plan: Plan, sweep: Sweep, arrays: Arrays) -> Arrays:
+    pltriton = pallas_module("triton")
+    rows, steps, lanes = sweep.shape(arrays)
+    height, width, ahead, warps = plan.sizes("rows", "lanes", "ahead", "warps")
+    tile = (height, width)
+
+    def index(*t: Any) -> tuple[Any, ...]:
+        return slice(None), *(jnp.asarray(i, int) for i in t)  # The interpreter's kind of int.
+
+    def kernel(refs: Refs, outs: Refs) -> None:
+        inside = [
+            pl.program_id(axis) * tile[axis] + lax.broadcasted_iota(jnp.int32, tile, axis) < n
+            for axis, n in enumerate((rows, lanes))
+            if n % tile[axis]
+        ]
+        mask, other = (functools.reduce(operator.and_, inside), 0) if inside else (None, None)
+
+        def read(ref: Ref, at: Any) -> jax.Array:
+            return pltriton.load(ref.at[at], mask=mask, other=other)
+
+        def write(ref: Ref, at: Any, value: jax.Array) -> None:
+            pltriton.store(ref.at[at], value, mask=mask)
+
+        run_program(
+            sweep, refs, outs, steps=steps, ahead=ahead, index=index, read=read, write=write
+        )
+
+    specs = functools.partial(
+        tiling.specs,
+        sequence=pl.BlockSpec((height, steps, width), lambda i, j: (i, 0, j)),
+        state=pl.BlockSpec(tile, lambda i, j: (i, j)),
+    )
+    outputs = sweep.outputs(arrays)
+    return pl.pallas_call(
+        kernel,
+        out_shape=outputs,
+        grid=(pl.cdiv(rows, height), pl.cdiv(lanes, width)),
+        in_specs=[specs(arrays)],
+        out_specs=specs(outputs),
+        compiler_params=pltriton.CompilerParams(num_warps=warps, num_stages=1),
+        interpret=plan.interpret,
+        name=f"{sweep.name}_triton",
+    )(arrays)
+
+
+def _pallas_call(
+    device: Device, kernel: Any, out_shape: Any, args: Sequence[Any], **options: Any
+) -> Callable[..., Any]:
+    # Without parameters, some versions of JAX would hand the kernel to Mosaic GPU.
+    options.setdefault("compiler_params", pallas_module("triton").CompilerParams())
+    return pl.pallas_call(kernel, out_shape, **options)
+
+
+def _why_not_block(shape: Sequence[int], dtype: Any, block: Sequence[int], axis: int) -> str | None:
+    rows, _, lanes = fold(block, axis)
+    if (size := rows * lanes) != pl.next_power_of_2(size) or size > 2**20:
+        return f"Triton loads a power of two up to 2**20 of elements, not {size}"
+    return None
+
+
+BACKEND = Backend(
+    name="triton",
+    title="Triton",
+    launch=_launch,
+    fields=("rows", "lanes", "ahead", "warps"),
+    blocks=_blocks,
+    search={"ahead": (4, 8, 16, 32), "lanes": (16, 32, 128, 512), "warps": (1, 4)},
+    module="triton",
+    platforms=("cuda", "rocm"),
+    refusal=_refusal,
+    too_narrow=tiling.under_a_sector,
+    pallas_call=_pallas_call,
+    why_not_block=_why_not_block,
+)

@@ -1,0 +1,141 @@
+"""What is settled before a kernel is traced: its back end, its device and its blocks."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from jax.experimental import pallas as pl
+
+from pallas_scan.compat import pallas_module
+from pallas_scan.hardware import Device
+from pallas_scan.shapes import integer
+from pallas_scan.sweep import Arrays, Sweep
+
+DISABLE = "INDRNN_DISABLE_BACKENDS"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config:
+    """How a kernel cuts up its work. A field left as None follows the default rule.
+
+        indrnn(x, whh, backend="triton", config=Config(lanes=256, ahead=8))
+
+    The kernels see x as (rows, time, lanes): rows are all the axes before time, and
+    lanes all those after it. A config changes the speed, and not what is computed.
+
+    Attributes:
+        rows: Rows per program. On a CPU, the most of the first axis to advance at once.
+        lanes: Lanes per program. On a CPU, the most of the last axis to advance at once.
+        ahead: Loads issued before they are needed, on a GPU or a TPU.
+        warps: Groups of 32 threads per program, on Triton.
+        steps: Time steps per tile, on a TPU.
+    """
+
+    rows: int | None = None
+    lanes: int | None = None
+    ahead: int | None = None
+    warps: int | None = None
+    steps: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in given(self).items():
+            require(integer(f"config.{name}", value) >= 1, name, value, "be at least 1")
+            object.__setattr__(self, name, int(value))
+
+    def __repr__(self) -> str:
+        return f"Config({', '.join(f'{name}={n}' for name, n in given(self).items())})"
+
+
+def given(config: Config) -> dict[str, int]:
+    """The fields of a config that are not None."""
+    return {name: value for name, value in vars(config).items() if value is not None}
+
+
+def require(legal: bool, field: str, value: int, rule: str) -> None:
+    """Refuse a config by name."""
+    if not legal:
+        raise ValueError(f"config.{field} must {rule}, got {value}.")
+
+
+class Refused(Exception):
+    """A device cannot run a kernel natively. The message names the rule."""
+
+
+def _as_it_is(
+    device: Device, kernel: Any, out_shape: Any, args: Sequence[Any], **options: Any
+) -> Callable[..., Any]:
+    return pl.pallas_call(kernel, out_shape, **options)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Backend:
+    """One way to run a sweep. Each file in `backends/` defines one."""
+
+    name: str
+    title: str
+    launch: Callable[[Plan, Sweep, Arrays], Arrays]
+    fields: tuple[str, ...] = ()  # Those of `Config` that apply.
+    # A config with all those fields filled in, for sequences of a shape and an item size.
+    blocks: Callable[[Plan, Sequence[int], int], Config] = lambda plan, shape, size: Config()
+    # Sizes for an autotuner to try, the two that matter most first.
+    search: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
+
+    # The rest is for a Pallas compiler, which gets its arrays as (rows, time, lanes).
+    module: str = ""  # In jax.experimental.pallas.
+    platforms: tuple[str, ...] = ()
+    refusal: Callable[[Device], str | None] = lambda device: None
+    preferred: Callable[[Device], bool] = lambda device: False
+    # Whether so many lanes of this item size would waste most of each vector or fetch.
+    too_narrow: Callable[[int, int], bool] = lambda lanes, itemsize: False
+    # For a kernel with BlockSpecs: (device, kernel, out_shape, args, **options) -> function.
+    pallas_call: Callable[..., Callable[..., Any]] = _as_it_is
+    # The rule against stepping through such blocks: (shape, dtype, block, time_axis) -> reason.
+    why_not_block: Callable[..., str | None] = lambda shape, dtype, block, time_axis: None
+    vector_multiple: int = 1  # Other sizes must be loaded one element at a time.
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def disabled(self) -> bool:
+        return self.name in os.environ.get(DISABLE, "").replace(",", " ").split()
+
+    def why_missing(self) -> str | None:
+        """The reason that this JAX cannot even interpret this back end, if there is one."""
+        try:
+            pallas_module(self.module)
+        except ImportError as error:
+            hint = " (pip install absl-py)" if "absl" in str(error) else ""
+            return f"JAX cannot import {self.name}: {error}{hint}"
+        return None
+
+    def why_off(self) -> str | None:
+        """The reason that it compiles for no device at all, if there is one."""
+        return f"{DISABLE} turns {self.name} off" if self.disabled else self.why_missing()
+
+    def why_not_native(self, device: Device) -> str | None:
+        if device.platform not in self.platforms:
+            return f"{self.name} kernels do not run on {device.name}"
+        return self.refusal(device) or self.why_off()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Plan:
+    """Hashable, so that it can be one static argument of `jax.jit`."""
+
+    backend: Backend
+    device: Device
+    time_axis: int
+    interpret: Any = False
+    config: Config = Config()
+    or_cpu: bool = False  # Whether the computation may yet turn out to run on the CPU.
+
+    def replace(self, **changes: Any) -> Plan:
+        return dataclasses.replace(self, **changes)
+
+    def sizes(self, *fields: str) -> list[int]:
+        """These fields of the config, which dispatch has filled in before any launch."""
+        return [given(self.config)[field] for field in fields]

@@ -1,0 +1,35 @@
+"""Arithmetic on sizes and shapes."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+def integer(name: str, value: Any) -> int:
+    """An argument that must be a whole number, known while tracing."""
+    if isinstance(value, bool | jax.core.Tracer) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer (a static one under jax.jit), got {value!r}.")
+    return operator.index(value)
+
+
+def round_up(n: int, multiple: int) -> int:
+    return -(-n // multiple) * multiple
+
+
+def pad_to(array: jax.Array, shape: Sequence[int]) -> jax.Array:
+    return jnp.pad(array, [(0, new - old) for new, old in zip(shape, array.shape, strict=True)])
+
+
+def without(shape: Sequence[int], axis: int) -> tuple[int, ...]:
+    return (*shape[:axis], *shape[axis + 1 :])
+
+
+def fold(shape: Sequence[int], time_axis: int) -> tuple[int, int, int]:
+    """(rows, time, lanes): (B, T, C) stays as it is, and (T, B, C) becomes (1, T, B * C)."""
+    return math.prod(shape[:time_axis]), shape[time_axis], math.prod(shape[time_axis + 1 :])
