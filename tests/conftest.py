@@ -1,3 +1,9 @@
+"""Settings for every test.
+
+Nothing here, and nothing at the top of a test module, may start JAX's back end: a TPU serves one
+process, so pytest would hold the chip against the notebooks that it runs.
+"""
+
 import os
 
 # Where libtpu is installed but no TPU is, it would otherwise query a cloud metadata server.
@@ -9,32 +15,16 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")  # For sharding.
 import jax
 import pytest
 
-import indrnn_kernels as kernels
-from pallas_lab import trial
-from pallas_lab.targets import TARGETS
-
-if jax.default_backend() == "cpu":  # The arrays are tiny, so compiling takes most of the time.
+if os.environ.get("JAX_PLATFORMS") == "cpu":  # The arrays are tiny, so compiling takes the time.
     jax.config.update("jax_disable_most_optimizations", True)
 
-DEVICES = {key: kernels._Device(t.name, t.platform, t.capability) for key, t in TARGETS.items()} | {
-    "cpu": kernels._Device("cpu", "cpu"),
-    "V100": kernels._Device("Tesla V100", "cuda", (7, 0)),
-    "MI300": kernels._Device("AMD Instinct MI300X", "rocm"),
-}
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run the tests marked `full`")
 
 
-@pytest.fixture
-def simulate(monkeypatch):
-    """Make the course believe that it is on another device, and optionally another JAX."""
-
-    def simulate(key, jax_version=None):
-        monkeypatch.setattr(kernels, "_device_for", lambda x=None: DEVICES[key])
-        monkeypatch.setattr(trial, "_failure", lambda: None)
-        monkeypatch.setenv(kernels._DISABLE, "")
-        if jax_version:
-            monkeypatch.setattr("jax.__version_info__", jax_version)
-        kernels._warn_once.cache_clear()
-        trial.vet.cache_clear()
-        return DEVICES[key]
-
-    return simulate
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        for item in items:
+            if item.get_closest_marker("full"):
+                item.add_marker(pytest.mark.skip(reason="runs with --full"))
