@@ -4,6 +4,7 @@ Nothing here, and nothing at the top of a test module, may start JAX's back end:
 process, so pytest would hold the chip against the notebooks that it runs.
 """
 
+import contextlib
 import os
 
 # Where libtpu is installed but no TPU is, it would otherwise query a cloud metadata server.
@@ -15,8 +16,18 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")  # For sharding.
 import jax
 import pytest
 
+from pallas_lab import devices
+from pallas_scan import dispatch, hardware
+from pallas_scan.plan import DISABLE
+
 if os.environ.get("JAX_PLATFORMS") == "cpu":  # The arrays are tiny, so compiling takes the time.
     jax.config.update("jax_disable_most_optimizations", True)
+
+OTHER_DEVICES = {
+    "cpu": hardware.CPU,
+    "V100": hardware.Device("Tesla V100", "cuda", (7, 0)),
+    "MI300": hardware.Device("AMD Instinct MI300X", "rocm"),
+}
 
 
 def pytest_addoption(parser):
@@ -28,3 +39,18 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if item.get_closest_marker("full"):
                 item.add_marker(pytest.mark.skip(reason="runs with --full"))
+
+
+@pytest.fixture
+def simulate(monkeypatch):
+    """Enter `devices.simulate` for the rest of a test, with another JAX or a back end off."""
+    with contextlib.ExitStack() as stack:
+
+        def simulate(key, jax_version=None, *, without=""):
+            monkeypatch.setenv(DISABLE, without)
+            if jax_version:
+                monkeypatch.setattr("jax.__version_info__", jax_version)
+            dispatch.warn_once.cache_clear()
+            stack.enter_context(devices.simulate(OTHER_DEVICES.get(key, key)))
+
+        yield simulate
