@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -28,6 +28,14 @@ def gpu_interpreter(**options: Any) -> Any:
     if not hasattr(module, "InterpretGPUParams"):
         module = importlib.import_module("jax._src.pallas.mosaic_gpu.interpret.params")
     return module.InterpretGPUParams(**options)
+
+
+def as_program(
+    indices: Sequence[Any], grid: Sequence[int]
+) -> contextlib.AbstractContextManager[Any]:
+    """A context in which `pl.program_id` and `pl.num_programs` give these values."""
+    core = importlib.import_module("jax._src.pallas.core")
+    return core.grid_env(tuple(map(core.GridAxis, indices, grid)))
 
 
 def _architecture_module() -> types.ModuleType:

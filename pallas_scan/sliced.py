@@ -17,7 +17,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_scan import hardware, jaxprs
-from pallas_scan.compat import Ref, pallas_module
+from pallas_scan.compat import Ref, as_program, jax_is_before, pallas_module
 from pallas_scan.hardware import AMPERE, GRID_AXIS_LIMIT, WARPGROUP, Device
 from pallas_scan.plan import Refused
 
@@ -58,7 +58,8 @@ def _translate(
         inputs = len(refs) - (len(out_shape) if several else 1)
         ins = _blocks_of(refs[:inputs], options.get("in_specs"), program)
         outs = _blocks_of(refs[inputs:] if several else refs[-1], options.get("out_specs"), program)
-        kernel(*ins, *(outs if several else [outs]))
+        with as_program(program, grid):  # Mosaic GPU's own ids would count a `vmap` axis too.
+            kernel(*ins, *(outs if several else [outs]))
 
     return pallas_module("mosaic_gpu").kernel(
         body,
@@ -67,7 +68,7 @@ def _translate(
         grid_names=names,
         compiler_params=params,
         kernel_name=name if name.isidentifier() else "kernel",
-        debug=options.get("debug", False),
+        **({} if jax_is_before(0, 11) else {"debug": options.get("debug", False)}),
     )
 
 

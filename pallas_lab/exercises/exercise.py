@@ -10,9 +10,9 @@ import jax
 import numpy as np
 from jax.experimental import pallas as pl
 
+from pallas_lab import launcher as lab
 from pallas_lab.analysis.footprint import follow
 from pallas_lab.analysis.launches import Call
-from pallas_lab.devices import current_device
 from pallas_lab.reference import example
 
 Ref = Any
@@ -47,13 +47,12 @@ def by_columns(kernel: Callable[..., None], *arrays: Any, out_steps: int = 0) ->
     out_shape = jax.ShapeDtypeStruct((out_steps or len(x), x.shape[1]), x.dtype)
     heights = (len(x), *map(len, others), out_shape.shape[0])
     *in_specs, out_spec = (pl.BlockSpec((n, 128), lambda j: (0, j)) for n in heights)
-    return pl.pallas_call(
+    return lab.pallas_call(
         kernel,
         out_shape,
         grid=(x.shape[1] // 128,),
         in_specs=in_specs,
         out_specs=out_spec,
-        **current_device().options(),
     )(x, *others)
 
 

@@ -6,12 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental import pallas as pl
 
-from pallas_lab.devices import current_device
+from pallas_lab import launcher as lab
 from pallas_lab.exercises.exercise import Exercise, Ref, normal
-
-device = current_device()
 
 
 def multiply_add(x: Array, y: Array) -> Array:
@@ -19,7 +16,7 @@ def multiply_add(x: Array, y: Array) -> Array:
         out_ref[...] = x_ref[...] * y_ref[...] + 1
 
     out_shape = jax.ShapeDtypeStruct(x.shape, x.dtype)
-    return pl.pallas_call(kernel, out_shape=out_shape, **device.options())(x, y)
+    return lab.pallas_call(kernel, out_shape=out_shape)(x, y)
 
 
 def swap_halves(x: Array) -> Array:
@@ -29,20 +26,21 @@ def swap_halves(x: Array) -> Array:
         out_ref[half:] = x_ref[:half]
 
     out_shape = jax.ShapeDtypeStruct(x.shape, x.dtype)
-    return pl.pallas_call(kernel, out_shape=out_shape, **device.options())(x)
+    return lab.pallas_call(kernel, out_shape=out_shape)(x)
 
 
 def row_lengths(x: Array) -> Array:
     def kernel(x_ref: Ref, out_ref: Ref) -> None:
-        x = x_ref[...]
-        out_ref[...] = jnp.sqrt((x * x).sum(axis=1, keepdims=True))
+        for i in range(x_ref.shape[0]):  # Row by row, since Mosaic GPU sums only whole values.
+            row = x_ref[i : i + 1]
+            out_ref[i : i + 1] = jnp.sqrt(jnp.full((1, 1), (row * row).sum()))
 
     out_shape = jax.ShapeDtypeStruct((x.shape[0], 1), x.dtype)
-    return pl.pallas_call(kernel, out_shape=out_shape, **device.options())(x)
+    return lab.pallas_call(kernel, out_shape=out_shape)(x)
 
 
-# Sizes are powers of two: ragged ones need the blocks and masks of lesson 03.
-SHAPES = ((8, 128), (2, 4), (32, 16))
+# Every back end takes these sizes. Ragged ones need the blocks and padding of lesson 03.
+SHAPES = ((8, 128), (2, 256), (16, 128))
 EXERCISES = {
     "1a": Exercise(multiply_add, lambda x, y: x * y + 1, lambda: [normal(s, s) for s in SHAPES]),
     "1b": Exercise(

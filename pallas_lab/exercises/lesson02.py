@@ -9,10 +9,8 @@ import numpy as np
 from jax import Array
 from jax.experimental import pallas as pl
 
-from pallas_lab.devices import current_device
+from pallas_lab import launcher as lab
 from pallas_lab.exercises.exercise import Exercise, Ref, has_grid, normal
-
-device = current_device()
 
 
 def flip(x: Array) -> Array:
@@ -22,7 +20,7 @@ def flip(x: Array) -> Array:
         out_ref[pl.ds(destination, 1)] = x_ref[pl.ds(i, 1)]
 
     out_shape = jax.ShapeDtypeStruct(x.shape, x.dtype)
-    return pl.pallas_call(kernel, out_shape=out_shape, grid=(len(x),), **device.options())(x)
+    return lab.pallas_call(kernel, out_shape=out_shape, grid=(len(x),))(x)
 
 
 def differences(x: Array) -> Array:
@@ -31,7 +29,7 @@ def differences(x: Array) -> Array:
         out_ref[pl.ds(i, 1)] = x_ref[pl.ds(i + 1, 1)] - x_ref[pl.ds(i, 1)]
 
     out_shape = jax.ShapeDtypeStruct((len(x) - 1, x.shape[1]), x.dtype)
-    return pl.pallas_call(kernel, out_shape=out_shape, grid=(len(x) - 1,), **device.options())(x)
+    return lab.pallas_call(kernel, out_shape=out_shape, grid=(len(x) - 1,))(x)
 
 
 def chessboard(x: Array) -> Array:
@@ -42,7 +40,7 @@ def chessboard(x: Array) -> Array:
 
     out_shape = jax.ShapeDtypeStruct(x.shape, x.dtype)
     grid = (x.shape[0] // 8, x.shape[1] // 128)
-    return pl.pallas_call(kernel, out_shape=out_shape, grid=grid, **device.options())(x)
+    return lab.pallas_call(kernel, out_shape=out_shape, grid=grid)(x)
 
 
 def _chessboard(x: np.ndarray) -> np.ndarray:

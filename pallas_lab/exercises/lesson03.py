@@ -8,10 +8,8 @@ import numpy as np
 from jax import Array
 from jax.experimental import pallas as pl
 
-from pallas_lab.devices import current_device
+from pallas_lab import launcher as lab
 from pallas_lab.exercises.exercise import Exercise, Ref, has_blocks, normal
-
-device = current_device()
 
 
 def mirror_blocks(x: Array) -> Array:
@@ -19,13 +17,12 @@ def mirror_blocks(x: Array) -> Array:
         out_ref[...] = x_ref[...]
 
     grid = (x.shape[0] // 8, x.shape[1] // 128)
-    return pl.pallas_call(
+    return lab.pallas_call(
         kernel,
         out_shape=jax.ShapeDtypeStruct(x.shape, x.dtype),
         grid=grid,
         in_specs=[pl.BlockSpec((8, 128), lambda i, j: (i, grid[1] - 1 - j))],
         out_specs=pl.BlockSpec((8, 128), lambda i, j: (i, j)),
-        **device.options(),
     )(x)
 
 
@@ -34,23 +31,23 @@ def add_bias(x: Array, bias: Array) -> Array:
         out_ref[...] = x_ref[...] + bias_ref[...]
 
     tiles = pl.BlockSpec((8, 128), lambda i, j: (i, j))
-    return pl.pallas_call(
+    return lab.pallas_call(
         kernel,
         out_shape=jax.ShapeDtypeStruct(x.shape, x.dtype),
         grid=(x.shape[0] // 8, x.shape[1] // 128),
         in_specs=[tiles, pl.BlockSpec((1, 128), lambda i, j: (0, j))],
         out_specs=tiles,
-        **device.options(),
     )(x, bias)
 
 
 def outer(u: Array, v: Array) -> Array:
     def kernel(u_ref: Ref, v_ref: Ref, out_ref: Ref) -> None:
-        out_ref[...] = u_ref[...] * v_ref[...]
+        for i in range(8):  # A number times a row suits every back end.
+            out_ref[i : i + 1] = u_ref[i, 0] * v_ref[...]
 
     m, n = u.shape[0], v.shape[1]
     u, v = jnp.pad(u, [(0, -m % 8), (0, 0)]), jnp.pad(v, [(0, 0), (0, -n % 128)])
-    return pl.pallas_call(
+    return lab.pallas_call(
         kernel,
         out_shape=jax.ShapeDtypeStruct((u.shape[0], v.shape[1]), u.dtype),
         grid=(pl.cdiv(m, 8), pl.cdiv(n, 128)),
@@ -59,7 +56,6 @@ def outer(u: Array, v: Array) -> Array:
             pl.BlockSpec((1, 128), lambda i, j: (0, j)),
         ],
         out_specs=pl.BlockSpec((8, 128), lambda i, j: (i, j)),
-        **device.options(),
     )(u, v)[:m, :n]
 
 

@@ -9,23 +9,20 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_lab.devices import current_device
+from pallas_lab import launcher as lab
 from pallas_lab.exercises.exercise import Exercise, Ref, has_blocks, sequences
 from pallas_lab.reference import indrnn_reference
-
-device = current_device()
 
 
 def _launch(kernel: Any, x: Array, whh: Array) -> Array:
     """The lesson's `pallas`."""
     columns = pl.BlockSpec((len(x), 128), lambda j: (0, j))
-    return pl.pallas_call(
+    return lab.pallas_call(
         kernel,
         out_shape=jax.ShapeDtypeStruct(x.shape, x.dtype),
         grid=(x.shape[1] // 128,),
         in_specs=[columns, pl.BlockSpec((1, 128), lambda j: (0, j))],
         out_specs=columns,
-        **device.options(),
     )(x, whh[None, :])
 
 
@@ -66,13 +63,12 @@ def last_state(x: Array, whh: Array) -> Array:
     steps, channels = x.shape
     x, whh = (jnp.pad(a, [(0, 0), (0, -channels % 128)]) for a in (x, whh[None, :]))
     one_row = pl.BlockSpec((1, 128), lambda j: (0, j))
-    return pl.pallas_call(
+    return lab.pallas_call(
         kernel,
         out_shape=jax.ShapeDtypeStruct(whh.shape, x.dtype),
         grid=(pl.cdiv(channels, 128),),
         in_specs=[pl.BlockSpec((steps, 128), lambda j: (0, j)), one_row],
         out_specs=one_row,
-        **device.options(),
     )(x, whh)[:, :channels]
 
 

@@ -8,12 +8,10 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
+from pallas_lab import launcher as lab
 from pallas_lab.analysis.launches import Call
-from pallas_lab.devices import current_device
 from pallas_lab.exercises.exercise import Exercise, Ref, has_blocks, loads_ahead, normal, sequences
 from pallas_lab.reference import indrnn_reference
-
-device = current_device()
 
 
 def blocked_copy(x: Array) -> Array:
@@ -25,13 +23,12 @@ def blocked_copy(x: Array) -> Array:
     steps, channels = x.shape
     width = max(channels // 4, 128)
     columns = pl.BlockSpec((steps, width), lambda j: (0, j))
-    return pl.pallas_call(
+    return lab.pallas_call(
         kernel,
         out_shape=jax.ShapeDtypeStruct(x.shape, x.dtype),
         grid=(channels // width,),
         in_specs=[columns],
         out_specs=columns,
-        **device.options(),
     )(x)
 
 
@@ -49,13 +46,12 @@ def four_ahead(x: Array, whh: Array) -> Array:
         lax.fori_loop(0, x_ref.shape[0] // 4, turn, jnp.zeros_like(whh))
 
     columns = pl.BlockSpec((len(x), 128), lambda j: (0, j))
-    return pl.pallas_call(
+    return lab.pallas_call(
         kernel,
         out_shape=jax.ShapeDtypeStruct(x.shape, x.dtype),
         grid=(x.shape[1] // 128,),
         in_specs=[columns, pl.BlockSpec((1, 128), lambda j: (0, j))],
         out_specs=columns,
-        **device.options(),
     )(x, whh[None, :])
 
 
@@ -79,13 +75,12 @@ def my_indrnn(x: Array, whh: Array) -> Array:
 
     x, whh = (jnp.pad(a, [(0, 0), (0, -channels % 128)]) for a in (x, whh[None, :]))
     columns, weights = (pl.BlockSpec((len(a), 128), lambda j: (0, j)) for a in (x, whh))
-    return pl.pallas_call(
+    return lab.pallas_call(
         kernel,
         out_shape=jax.ShapeDtypeStruct(x.shape, x.dtype),
         grid=(pl.cdiv(channels, 128),),
         in_specs=[columns, weights],
         out_specs=columns,
-        **device.options(),
     )(x, whh)[:, :channels]
 
 

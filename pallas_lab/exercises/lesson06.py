@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as pltriton
 
+from pallas_lab import launcher as lab
 from pallas_lab.devices import current_device
 from pallas_lab.exercises.exercise import Exercise, Ref, has_blocks, normal
 
@@ -22,13 +22,12 @@ def every_other(x: Array) -> Array:
         out_ref[...] = x_ref[...]
 
     rows, columns = x.shape
-    return pl.pallas_call(
+    return lab.pallas_call(
         copy_kernel,
         out_shape=jax.ShapeDtypeStruct((rows // 2, columns), x.dtype),
         grid=(rows // 16,),
         in_specs=[pl.BlockSpec((8, columns), lambda i: (2 * i, 0))],
         out_specs=pl.BlockSpec((8, columns), lambda i: (i, 0)),
-        **device.options(),
     )(x)
 
 
@@ -40,17 +39,19 @@ def fold(x: Array) -> Array:
 
         out_ref[...] += x_ref[...]
 
-    return pl.pallas_call(
+    return lab.pallas_call(
         kernel,
         out_shape=jax.ShapeDtypeStruct((8, x.shape[1]), x.dtype),
         grid=(pl.cdiv(x.shape[1], 128), x.shape[0] // 8),
         in_specs=[pl.BlockSpec((8, 128), lambda j, i: (i, j))],
         out_specs=pl.BlockSpec((8, 128), lambda j, i: (0, j)),
-        **device.options(gpu="this kernel relies on a TPU's order"),
+        interpret=device.cannot(gpu="this kernel relies on a TPU's order"),
     )(x)
 
 
 def cumulative(x: Array) -> Array:
+    from jax.experimental.pallas import triton as pltriton
+
     steps, channels = x.shape
 
     def kernel(x_ref: Ref, out_ref: Ref) -> None:
@@ -64,14 +65,37 @@ def cumulative(x: Array) -> Array:
         lax.fori_loop(0, steps, step, jnp.zeros(128, jnp.float32))
 
     columns = pl.BlockSpec((steps, 128), lambda j: (0, j))
-    return pl.pallas_call(
+    return lab.pallas_call(
         kernel,
         out_shape=jax.ShapeDtypeStruct(x.shape, x.dtype),
         grid=(pl.cdiv(channels, 128),),
         in_specs=[columns],
         out_specs=columns,
-        **device.options(tpu="masked loads belong to Triton"),
+        interpret=device.cannot(tpu="masked loads belong to Triton"),
     )(x)
+
+
+def cumulative_padded(x: Array) -> Array:
+    steps, channels = x.shape
+
+    def kernel(x_ref: Ref, out_ref: Ref) -> None:
+        def step(t: Array, total: Array) -> Array:
+            total += x_ref[t].astype(jnp.float32)
+            out_ref[t] = total.astype(out_ref.dtype)
+            return total
+
+        lax.fori_loop(0, steps, step, jnp.zeros(128, jnp.float32))
+
+    x = jnp.pad(x, [(0, 0), (0, -channels % 128)])
+    columns = pl.BlockSpec((steps, 128), lambda j: (0, j))
+    return lab.pallas_call(
+        kernel,
+        out_shape=jax.ShapeDtypeStruct(x.shape, x.dtype),
+        grid=(x.shape[1] // 128,),
+        in_specs=[columns],
+        out_specs=columns,
+        interpret=device.cannot(tpu="single bfloat16 rows"),
+    )(x)[:, :channels]
 
 
 def _positive_bfloat16() -> list[tuple[Any, ...]]:
@@ -92,7 +116,7 @@ EXERCISES = {
         targets=("tpu",),
     ),
     "6c": Exercise(
-        cumulative,
+        cumulative if device.triton_params() else cumulative_padded,
         lambda x: np.cumsum(x.astype(np.float64), axis=0),
         _positive_bfloat16,
         ("time step", "channel"),

@@ -12,21 +12,18 @@ import numpy as np
 from jax import Array
 from jax.experimental import pallas as pl
 
-from pallas_lab.devices import current_device
+from pallas_lab import launcher as lab
 from pallas_lab.exercises.exercise import Exercise, Ref, normal
-
-device = current_device()
 
 
 def elementwise(kernel: Callable[..., None], v: Array, g: Array) -> Array:
     block = pl.BlockSpec((8, 128), lambda i, j: (i, j))
-    return pl.pallas_call(
+    return lab.pallas_call(
         kernel,
         out_shape=jax.ShapeDtypeStruct(v.shape, v.dtype),
         grid=(v.shape[0] // 8, v.shape[1] // 128),
         in_specs=[block, block],
         out_specs=block,
-        **device.options(),
     )(v, g)
 
 
@@ -45,21 +42,22 @@ def one_launch(v: Array, g: Array) -> Array:
 
 def softmax(x: Array) -> Array:
     def kernel(x_ref: Ref, out_ref: Ref) -> None:
-        x = x_ref[...]
-        weights = jnp.exp(x - x.max(axis=1, keepdims=True))
-        out_ref[...] = weights / weights.sum(axis=1, keepdims=True)
+        for i in range(8):  # Row by row, since Mosaic GPU reduces only whole values.
+            row = x_ref[i : i + 1]
+            # Any shift near the maximum will do, and a T4 has a maximum only for integers.
+            weights = jnp.exp(row - row.astype(jnp.int32).max().astype(row.dtype))
+            out_ref[i : i + 1] = weights / weights.sum()
 
     rows, columns = x.shape
-    width = pl.next_power_of_2(columns)
-    x = jnp.pad(x, [(0, -rows % 8), (0, width - columns)], constant_values=-jnp.inf)
+    width = max(pl.next_power_of_2(columns), 128)
+    x = jnp.pad(x, [(0, -rows % 8), (0, width - columns)], constant_values=-1e9)
     block = pl.BlockSpec((8, width), lambda i: (i, 0))
-    return pl.pallas_call(
+    return lab.pallas_call(
         kernel,
         out_shape=jax.ShapeDtypeStruct(x.shape, x.dtype),
         grid=(len(x) // 8,),
         in_specs=[block],
         out_specs=block,
-        **device.options(),
     )(x)[:rows, :columns]
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
+from pallas_lab import launcher as lab
 from pallas_lab.analysis.launches import Call
 from pallas_lab.devices import current_device
 from pallas_lab.exercises.exercise import Exercise, Ref, has_blocks, loads_ahead, normal, sequences
@@ -24,13 +25,12 @@ def word_per_thread(x: Array) -> Array:
 
     lanes = 128 * 4 // x.dtype.itemsize
     block = pl.BlockSpec((8, lanes), lambda i, j: (i, j))
-    return pl.pallas_call(
+    return lab.pallas_call(
         copy_kernel,
         out_shape=jax.ShapeDtypeStruct(x.shape, x.dtype),
         grid=(x.shape[0] // 8, x.shape[1] // lanes),
         in_specs=[block],
         out_specs=block,
-        **device.options(warps=4),
     )(x)
 
 
@@ -50,14 +50,13 @@ def narrow_indrnn(x: Array, whh: Array) -> Array:
     batch, steps, channels = x.shape
     rows = 128 // channels
     block = pl.BlockSpec((rows, steps, channels), lambda i: (i, 0, 0))
-    return pl.pallas_call(
+    return lab.pallas_call(
         batched_kernel,
         out_shape=jax.ShapeDtypeStruct(x.shape, x.dtype),
         grid=(batch // rows,),
-        in_specs=[block, pl.BlockSpec((1, 1, channels), lambda i: (0, 0, 0))],
+        in_specs=[block, pl.BlockSpec((rows, 1, channels), lambda i: (0, 0, 0))],
         out_specs=block,
-        **device.options(),
-    )(x, whh[None, None, :])
+    )(x, jnp.broadcast_to(whh, (rows, 1, channels)))
 
 
 def running_maximum(x: Array) -> Array:
@@ -67,7 +66,8 @@ def running_maximum(x: Array) -> Array:
         def turn(i: Array, most: Array) -> Array:
             times = [pl.ds(8 * i + k, 1) for k in range(8)]
             for now, row in zip(times, [x_ref[now] for now in times], strict=True):
-                most = jnp.maximum(most, row.astype(jnp.float32))
+                row = row.astype(jnp.float32)
+                most = jnp.where(row <= most, most, row)
                 out_ref[now] = most.astype(out_ref.dtype)
             return most
 
@@ -75,13 +75,13 @@ def running_maximum(x: Array) -> Array:
 
     x = jnp.pad(x, [(0, 0), (0, -channels % 256)])
     columns = pl.BlockSpec((steps, 256), lambda j: (0, j))
-    return pl.pallas_call(
+    return lab.pallas_call(
         kernel,
         out_shape=jax.ShapeDtypeStruct(x.shape, x.dtype),
         grid=(x.shape[1] // 256,),
         in_specs=[columns],
         out_specs=columns,
-        **device.options(tpu="single bfloat16 rows"),
+        interpret=device.cannot(tpu="single bfloat16 rows"),
     )(x)[:, :channels]
 
 

@@ -12,11 +12,9 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_lab.devices import current_device
+from pallas_lab import launcher as lab
 from pallas_lab.exercises.exercise import Exercise, Ref, by_columns, normal
 from pallas_lab.reference import example, indrnn_reference
-
-device = current_device()
 
 
 def tanh_kernel(g_ref: Ref, h_ref: Ref, whh_ref: Ref, out_ref: Ref) -> None:
@@ -54,13 +52,12 @@ def running_sum(x: Array) -> Array:
 
         x = jnp.pad(x, [(0, 0), (0, -channels % 128)])
         columns = pl.BlockSpec((steps, 128), lambda j: (0, j))
-        return pl.pallas_call(
+        return lab.pallas_call(
             kernel,
             out_shape=jax.ShapeDtypeStruct(x.shape, x.dtype),
             grid=(x.shape[1] // 128,),
             in_specs=[columns],
             out_specs=columns,
-            **device.options(),
         )(x)[:, :channels]
 
     f = jax.custom_vjp(lambda x: launch(x, False))

@@ -11,16 +11,15 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_lab.devices import current_device
+from pallas_lab import launcher as lab
 from pallas_lab.exercises.exercise import Exercise, Ref, by_columns, normal
 from pallas_lab.reference import example, indrnn_reference
-
-device = current_device()
 
 
 def bounded_kernel(x_ref: Ref, whh_ref: Ref, out_ref: Ref) -> None:
     steps = x_ref.shape[0]
-    whh = jnp.clip(whh_ref[...], -(2 ** (1 / steps)), 2 ** (1 / steps))
+    whh, bound = whh_ref[...], 2 ** (1 / steps)
+    whh = jnp.where(whh > bound, bound, jnp.where(whh < -bound, -bound, whh))
 
     def step(t: Array, h: Array) -> Array:
         z = x_ref[pl.ds(t, 1)] + whh * h
@@ -49,9 +48,8 @@ def fused_layer(x: Array, w: Array, whh: Array) -> Array:
         w0, w1, whh = w_ref[0:1], w_ref[1:2], whh_ref[...]
 
         def step(t: Array, h: Array) -> Array:
-            now = pl.ds(t, 1)
-            z = number_ref[now] * w0 + marker_ref[now] * w1 + whh * h
-            out_ref[now] = h = jnp.where(z <= 0, 0.0, z)
+            z = number_ref[t, 0] * w0 + marker_ref[t, 0] * w1 + whh * h
+            out_ref[pl.ds(t, 1)] = h = jnp.where(z <= 0, 0.0, z)
             return h
 
         lax.fori_loop(0, steps, step, jnp.zeros_like(whh))
@@ -59,13 +57,12 @@ def fused_layer(x: Array, w: Array, whh: Array) -> Array:
     w, whh = (jnp.pad(a, [(0, 0), (0, -channels % 128)]) for a in (w, whh[None, :]))
     whole = pl.BlockSpec((steps, 1), lambda j: (0, 0))
     two, one, columns = (pl.BlockSpec((n, 128), lambda j: (0, j)) for n in (2, 1, steps))
-    return pl.pallas_call(
+    return lab.pallas_call(
         kernel,
         out_shape=jax.ShapeDtypeStruct((steps, w.shape[1]), x.dtype),
         grid=(w.shape[1] // 128,),
         in_specs=[whole, whole, two, one],
         out_specs=columns,
-        **device.options(),
     )(x[:, :1], x[:, 1:], w, whh)[:, :channels]
 
 

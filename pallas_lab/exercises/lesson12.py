@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from pallas_lab import launcher as lab
 from pallas_lab.analysis.launches import Call
 from pallas_lab.devices import current_device
 from pallas_lab.exercises.exercise import Exercise, Ref, normal
@@ -32,7 +33,7 @@ def suffix_sum(x: Array) -> Array:
 
     tiles = len(x) // 8
     spec = pl.BlockSpec((8, 128), lambda j, i: (tiles - 1 - i, j))
-    return pl.pallas_call(
+    return lab.pallas_call(
         kernel,
         out_shape=jax.ShapeDtypeStruct(x.shape, x.dtype),
         grid=(pl.cdiv(x.shape[1], 128), tiles),
@@ -56,7 +57,7 @@ def change_kernel(x_ref: Ref, out_ref: Ref, last_ref: Ref) -> None:
 
 def changes(x: Array) -> Array:
     spec = pl.BlockSpec((8, 128), lambda j, i: (i, j))
-    return pl.pallas_call(
+    return lab.pallas_call(
         change_kernel,
         out_shape=jax.ShapeDtypeStruct(x.shape, x.dtype),
         grid=(pl.cdiv(x.shape[1], 128), pl.cdiv(len(x), 8)),
@@ -83,7 +84,7 @@ def sum_of_tiles(x: Array) -> Array:
         load(0).start()
         out_ref[...] = lax.fori_loop(0, tiles, turn, jnp.zeros(tile))
 
-    return pl.pallas_call(
+    return lab.pallas_call(
         kernel,
         out_shape=jax.ShapeDtypeStruct(tile, x.dtype),
         in_specs=[pl.BlockSpec(memory_space=pl.ANY)],

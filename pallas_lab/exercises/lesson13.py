@@ -11,11 +11,9 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_lab.devices import current_device
+from pallas_lab import launcher as lab
 from pallas_lab.exercises.exercise import Exercise, Ref, has_grid, normal, sequences
 from pallas_lab.reference import example, indrnn_reference
-
-device = current_device()
 
 
 def per_chunk(
@@ -23,13 +21,12 @@ def per_chunk(
 ) -> Array:
     heights = (x.shape[1], *[1] * len(rows), height)
     first, *rest, out = (pl.BlockSpec((None, n, 128), lambda k: (k, 0, 0)) for n in heights)
-    return pl.pallas_call(
+    return lab.pallas_call(
         kernel,
         out_shape=jax.ShapeDtypeStruct((len(x), height, 128), x.dtype),
         grid=(len(x),),
         in_specs=[first, pl.BlockSpec((1, 128), lambda k: (0, 0)), *rest],
         out_specs=out,
-        **device.options(),
     )(x, whh[None, :], *rows)
 
 
@@ -54,31 +51,35 @@ def backward_fill_kernel(g_ref: Ref, whh_ref: Ref, start_ref: Ref, out_ref: Ref)
 
 
 def parallel_maximum(x: Array) -> Array:
+    def larger(a: Array, b: Array) -> Array:
+        return jnp.where(b <= a, a, b)
+
     def summarise(x_ref: Ref, out_ref: Ref) -> None:
-        out_ref[...] = x_ref[...].max(axis=0, keepdims=True)
+        most = x_ref[0:1]
+        for t in range(1, 8):
+            most = larger(most, x_ref[t : t + 1])
+        out_ref[...] = most
 
     def fill(x_ref: Ref, tops_ref: Ref, out_ref: Ref) -> None:
         most = jnp.full((1, 128), -jnp.inf, jnp.float32)
-        most = lax.fori_loop(0, pl.program_id(0), lambda k, m: jnp.maximum(m, tops_ref[k]), most)
+        most = lax.fori_loop(0, pl.program_id(0), lambda k, m: larger(m, tops_ref[k]), most)
         for t in range(8):
-            out_ref[t : t + 1] = most = jnp.maximum(most, x_ref[t : t + 1])
+            out_ref[t : t + 1] = most = larger(most, x_ref[t : t + 1])
 
     chunks, chunk = len(x) // 8, pl.BlockSpec((8, 128), lambda k: (k, 0))
-    tops = pl.pallas_call(
+    tops = lab.pallas_call(
         summarise,
         out_shape=jax.ShapeDtypeStruct((chunks, 1, 128), x.dtype),
         grid=(chunks,),
         in_specs=[chunk],
         out_specs=pl.BlockSpec((None, 1, 128), lambda k: (k, 0, 0)),
-        **device.options(),
     )(x)
-    return pl.pallas_call(
+    return lab.pallas_call(
         fill,
         out_shape=jax.ShapeDtypeStruct(x.shape, x.dtype),
         grid=(chunks,),
         in_specs=[chunk, pl.BlockSpec(tops.shape, lambda k: (0, 0, 0))],
         out_specs=chunk,
-        **device.options(),
     )(x, tops)
 
 

@@ -12,11 +12,10 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
+from pallas_lab import launcher as lab
 from pallas_lab.analysis.launches import Call
-from pallas_lab.devices import current_device
 from pallas_lab.exercises.exercise import Exercise, Ref, normal
 
-device = current_device()
 devices = (jax.devices() if jax.device_count() >= 4 else jax.devices("cpu"))[:4]
 line = jax.sharding.Mesh(np.array(devices), ("all",))
 across: Any = functools.partial(jax.shard_map, mesh=line, check_vma=False)
@@ -24,7 +23,7 @@ across: Any = functools.partial(jax.shard_map, mesh=line, check_vma=False)
 
 def launch(kernel: Callable[..., None], shape: tuple[int, ...], *arrays: Array) -> Array:
     out_shape = jax.ShapeDtypeStruct(shape, jnp.float32)
-    return pl.pallas_call(kernel, out_shape, **device.options())(*arrays)
+    return lab.pallas_call(kernel, out_shape)(*arrays)
 
 
 def split_channels(x: Array) -> Array:

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from pallas_lab import launcher as lab
 from pallas_lab.analysis.launches import Call
 from pallas_lab.devices import current_device
 from pallas_lab.exercises.exercise import Exercise, Ref, normal, product_tolerance
@@ -34,13 +35,12 @@ def attend(q: Array, k: Array, v: Array) -> Array:
 
     queries = pl.BlockSpec((16, 64), lambda i: (i, 0))
     everything = pl.BlockSpec(k.shape, lambda i: (0, 0))
-    return pl.pallas_call(
+    return lab.pallas_call(
         kernel,
         out_shape=jax.ShapeDtypeStruct(q.shape, q.dtype),
         grid=(len(q) // 16,),
         in_specs=[queries, everything, everything],
         out_specs=queries,
-        **device.options(),
     )(q, k, v)
 
 
@@ -56,13 +56,12 @@ def logsumexp_kernel(x_ref: Ref, out_ref: Ref) -> None:
 
 
 def logsumexp(x: Array) -> Array:
-    return pl.pallas_call(
+    return lab.pallas_call(
         logsumexp_kernel,
         out_shape=jax.ShapeDtypeStruct((len(x), 1), x.dtype),
         grid=(len(x) // 8,),
         in_specs=[pl.BlockSpec((8, x.shape[1]), lambda i: (i, 0))],
         out_specs=pl.BlockSpec((8, 1), lambda i: (i, 0)),
-        **device.options(),
     )(x)
 
 
@@ -88,8 +87,8 @@ def ragged_sum(x: Array, lengths: Array) -> Array:
         out_specs=pl.BlockSpec((None, 1, 128), lambda b, j, lengths_ref: (b, 0, 0)),
     )
     out_shape = jax.ShapeDtypeStruct((len(x), 1, 128), x.dtype)
-    options = device.options(gpu="prefetching is a TPU's")
-    return pl.pallas_call(kernel, out_shape, grid_spec=layout, **options)(lengths, x)
+    interpret = device.cannot(gpu="prefetching is a TPU's")
+    return lab.pallas_call(kernel, out_shape, grid_spec=layout, interpret=interpret)(lengths, x)
 
 
 def _attention(q: np.ndarray, k: np.ndarray, v: np.ndarray) -> np.ndarray:

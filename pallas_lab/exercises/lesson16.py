@@ -11,6 +11,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from pallas_lab import launcher as lab
 from pallas_lab.devices import current_device
 from pallas_lab.exercises.exercise import Exercise, Ref, normal, product_tolerance
 
@@ -25,8 +26,8 @@ def move_blocks(source: IndexMap, target: IndexMap, x: Array, order: Array, bloc
     in_spec, out_spec = (pl.BlockSpec((8, x.shape[1]), index_map) for index_map in (source, target))
     layout = pltpu.PrefetchScalarGridSpec(1, (len(order),), [in_spec], out_spec)
     out_shape = jax.ShapeDtypeStruct((8 * blocks, x.shape[1]), x.dtype)
-    options = device.options(gpu="prefetching is a TPU's")
-    return pl.pallas_call(kernel, out_shape, grid_spec=layout, **options)(order, x)
+    interpret = device.cannot(gpu="prefetching is a TPU's")
+    return lab.pallas_call(kernel, out_shape, grid_spec=layout, interpret=interpret)(order, x)
 
 
 def gather(x: Array, order: Array) -> Array:
@@ -56,8 +57,8 @@ def one_expert_per_tile(x: Array, w: Array, experts: Array) -> Array:
         out_specs=pl.BlockSpec((8, w.shape[2]), lambda i, experts_ref: (i, 0)),
     )
     out_shape = jax.ShapeDtypeStruct((len(x), w.shape[2]), x.dtype)
-    options = device.options(gpu="prefetching is a TPU's")
-    return pl.pallas_call(kernel, out_shape, grid_spec=layout, **options)(experts, x, w)
+    interpret = device.cannot(gpu="prefetching is a TPU's")
+    return lab.pallas_call(kernel, out_shape, grid_spec=layout, interpret=interpret)(experts, x, w)
 
 
 def _take(x: np.ndarray, order: np.ndarray) -> np.ndarray:
