@@ -63,7 +63,7 @@ def _translate(
 
     return pallas_module("mosaic_gpu").kernel(
         body,
-        out_type=out_types,
+        out_type=tuple(out_types) if several else out_types,
         grid=grid,
         grid_names=names,
         compiler_params=params,

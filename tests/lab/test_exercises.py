@@ -3,6 +3,7 @@
 import inspect
 import json
 import re
+from pathlib import Path
 
 import jax.numpy as jnp
 import pytest
@@ -18,7 +19,7 @@ SLIPS = [
     ("1a", "y_ref[...] + 1", "(y_ref[...] + 1)", "first is at row 0, column 0"),
     ("1a", "x_ref[...] * y_ref[...]", "x_ref * y_ref", "It raised"),
     ("1b", "out_ref[half:] = x_ref[:half]", "pass", r"row 4.*\*\*gap"),
-    ("1b", "x_ref.shape[0] // 2", "4", r"float32\[2, 4\]"),
+    ("1b", "x_ref.shape[0] // 2", "4", r"float32\[2, 256\]"),
     ("1c", "jnp.sqrt(", "(", "values are wrong"),
     ("1c", "(x.shape[0], 1)", "x.shape", "It raised|should be float32 of shape"),
     ("2a", "- 1 - i", "- i", "out_of_bounds"),
@@ -54,8 +55,8 @@ SLIPS = [
     ("7a", "jnp.where(slope <= 0, 0.0, slope)", "slope", "values are wrong"),
     ("7b", "return elementwise(kernel, v, g)", "return elementwise(kernel, v + 0.0, g)", "`add` happens outside"),
     ("7b", "v_ref[...] - 1", "v_ref[...]", "row 0, column 0"),
-    ("7c", "constant_values=-jnp.inf", "constant_values=0", r"float32\[11, 5\]"),
-    ("7c", "x - x.max(axis=1, keepdims=True)", "x", "got nan"),
+    ("7c", "constant_values=-1e9", "constant_values=0", r"float32\[11, 5\]"),
+    ("7c", "row - row.astype(jnp.int32).max().astype(row.dtype)", "row", "got nan"),
     ("8a", "128 * 4 // x.dtype.itemsize", "128", r"should end in \(256,\)"),
     ("8b", "128 // channels", "1", r"should end in \(8, 5, 16\)"),
     ("8b", "batch // rows", "batch // 8", "gap"),
@@ -65,7 +66,7 @@ SLIPS = [
     ("9b", "whh * lax.fori_loop", "lax.fori_loop", "values are wrong"),
     ("9c", "launch(g, True)", "launch(g, False)", "time step 0"),
     ("9c", "(launch(x, False), None)", "(x, None)", "time step 0"),
-    ("10a", "-(2 ** (1 / steps))", "None", "time step"),
+    ("10a", "jnp.where(whh < -bound, -bound, whh)", "whh", "time step"),
     ("10b", "t < lengths", "t <= lengths", "got nan"),
     ("10b", "jnp.where(t < lengths, new, h)", "jnp.where(t < lengths, new, 0.0)", "got 0"),
     ("10c", "w_ref[1:2]", "w_ref[0:1]", "time step 0"),
@@ -100,12 +101,13 @@ def test_solution_passes_and_can_be_revealed(name, capsys):
     assert capsys.readouterr().out.startswith("def ")
 
 
+@pytest.mark.once
 @pytest.mark.parametrize(("name", "right", "wrong", "told"), SLIPS)
 def test_a_slip_is_caught_and_located(name, right, wrong, told):
-    module = inspect.getmodule(ALL[name].shown or ALL[name].solution)
-    function = inspect.getsource(ALL[name].shown or ALL[name].solution)
+    written = ALL[name].shown or ALL[name].solution
+    function = inspect.getsource(written)
     assert right in function
-    source = inspect.getsource(module).replace(function, function.replace(right, wrong))
+    source = Path(inspect.getfile(written)).read_text("utf-8").replace(function, function.replace(right, wrong))
     exec(source, scope := {})
     verdict = lab.check(name, scope["EXERCISES"][name].solution)
     assert verdict.status == "failed"
