@@ -72,17 +72,6 @@ def panels_figure(panels: Sequence[Panel], title: str = "") -> Figure:
     return figure
 
 
-def headline_figure(runs: Sequence[results.Run], mine: Sequence[Panel] = ()) -> Figure:
-    """Every device at 1000 steps × 1000 channels, above the published figures."""
-    panels: list[Panel] = list(mine)
-    for run in runs:
-        if timings := run.timings(results.HEADLINE_SHAPE):
-            panels.append((f"Measured on {run.device} (JAX {run.versions.get('jax')})", timings))
-    published = f"Published, unnamed GPU: {results.PUBLISHED_SOURCE}"
-    panels.append((published, results.PUBLISHED["jit"]))
-    return panels_figure(panels, "IndRNN, 1000 steps × 1000 channels, jitted")
-
-
 def times(timings: Mapping[str, Timing], title: str) -> None:
     """Plot the result of a race."""
     panel = (f"{title}, measured on {current_device().name}", timings)
@@ -91,8 +80,12 @@ def times(timings: Mapping[str, Timing], title: str) -> None:
 
 def scoreboard(timings: Mapping[str, Timing]) -> None:
     """Plot a race at 1000 × 1000 beside every recorded device and the published figures."""
-    mine = (f"Your run, measured on {current_device().name}", timings)
-    figure = headline_figure(results.recorded(), [mine])
+    panels: list[Panel] = [(f"Your run, measured on {current_device().name}", timings)]
+    for run in results.recorded():
+        if recorded := run.timings(results.HEADLINE_SHAPE):
+            panels.append((f"Measured on {run.device} (JAX {run.versions.get('jax')})", recorded))
+    panels.append((f"Published, unnamed GPU: {results.PUBLISHED_SOURCE}", results.PUBLISHED["jit"]))
+    figure = panels_figure(panels, "IndRNN, 1000 steps × 1000 channels, jitted")
     display.show(display.picture(figure, "Plot: your timings beside the recorded ones"))
 
 
@@ -166,7 +159,7 @@ def shards(arrays: Mapping[str, Any], *, rows: str, columns: str) -> None:
         for (top, bottom, left, right), ids in holders.items():
             hue = (SKY, ORANGE, GREEN, PINK)[ids[0] % 4]
             axes.fill_between([left, right], top, bottom, facecolor=hue, alpha=0.5, edgecolor="k")
-            label = f"device{'s' * (len(ids) > 1)} {' and '.join(map(str, ids))}"
+            label = f"{'devices' if len(ids) > 1 else 'device'} {' and '.join(map(str, ids))}"
             axes.text((left + right) / 2, (top + bottom) / 2, label, ha="center", va="center")
         edges = [sorted({n for box in holders for n in box[i : i + 2]}) for i in (0, 2)]
         axes.set(title=f"{name} {array.shape}", xlabel=columns, xticks=edges[1], yticks=[])

@@ -42,6 +42,7 @@ class Result:
     scratch_bytes: int | None = None
     peak_bytes: int | None = None  # Arguments, results and scratch.
     sweep: str = ""  # "batch", "time", "channels" or "parallel", if it is a point on one.
+    device_ms: float | None = None  # Per call, without dispatch. None if it is unknown.
 
 
 @dataclasses.dataclass
@@ -57,7 +58,7 @@ class Run:
     @property
     def stem(self) -> str:
         slug = re.sub(r"\W+", "-", self.device.lower()).strip("-")
-        return slug + ".quick" * self.quick
+        return f"{slug}.quick" if self.quick else slug
 
     def timings(
         self, shape: tuple[int, ...], layout: str = "BTC", mode: str = "jit", sweep: str = ""
@@ -87,6 +88,10 @@ def _result(record: dict[str, Any]) -> Result:
     for key in ("scratch_bytes", "peak_bytes"):
         if record.get(key) is not None:
             _typed(record, **{key: int})
+    if (busy := record.get("device_ms")) is not None and not (
+        isinstance(busy, int | float) and 0 < busy < math.inf
+    ):
+        raise ValueError(f"device_ms is {busy!r}, not a time")
     timing = Timing(**record["timing"]) if record["status"] == "ok" else None
     if timing and not 0 < timing.first_call < math.inf:
         raise ValueError(f"{record['name']} has an impossible first call")
@@ -116,17 +121,18 @@ def _replaceable(path: Path, run: Run) -> bool:
         return False
 
 
-def _path(folder: Path, run: Run, suffix: str) -> Path:
+def path_for(folder: Path, run: Run, suffix: str = ".json") -> Path:
     """The first name that holds neither another device's run nor a file we cannot read."""
-    names = (f"{run.stem}{f'.{n}' * (n > 1)}{suffix}" for n in itertools.count(1))
+    numbers = itertools.chain([""], (f".{n}" for n in itertools.count(2)))
+    names = (f"{run.stem}{number}{suffix}" for number in numbers)
     return next(folder / name for name in names if _replaceable(folder / name, run))
 
 
 def write(folder: Path, run: Run) -> Path:
     """Save atomically. A run replaces the device's last complete one only when complete."""
     folder.mkdir(parents=True, exist_ok=True)
-    partial = _path(folder, run, ".partial.json")
-    path = _path(folder, run, ".json") if run.complete else partial
+    partial = path_for(folder, run, ".partial.json")
+    path = path_for(folder, run) if run.complete else partial
     head = {"format": FORMAT, **dataclasses.asdict(run)}
     rows = ",\n".join(f"  {json.dumps(result)}" for result in head.pop("results"))
     draft = path.with_suffix(".tmp")

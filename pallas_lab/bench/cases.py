@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from indrnn_kernels import indrnn, indrnn_naive, indrnn_pallas, indrnn_parallel,
 from pallas_lab import results
 from pallas_lab.devices import Device
 from pallas_lab.reference import example, gradient_example, indrnn_reference
+from pallas_scan.backends import COMPILERS
 
 Shape = tuple[int, ...]
 SHAPES = (results.HEADLINE_SHAPE, (32, 1000, 128), (8, 2048, 1024), (1, 65536, 16))
@@ -33,10 +34,15 @@ CPU_LOOP_LIMIT = 100  # Steps. A CPU's time to compile the unrolled loop grows a
 
 @dataclasses.dataclass(frozen=True)
 class Case:
+    """One contender."""
+
     name: str
     f: Callable[..., Any]
     skip: str | None = None
     note: str = ""
+    checked_against: Literal["recurrence", "input"] = "recurrence"
+    modes: tuple[str, ...] = ("eager", "jit", "grad")  # Those in which it runs on the main shapes.
+    plotted: tuple[str, ...] = ()  # Those in which the plot of the main shapes shows it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +55,11 @@ class Heat:
     cases: list[Case]
     sweep: str = ""
 
+    @property
+    def key(self) -> tuple[Shape, str, str, str]:
+        """What its results have in common, as `Run.timings` takes it."""
+        return self.shape, self.layout, self.mode, self.sweep
+
     def problem(self) -> tuple[tuple[np.ndarray, ...], Any]:
         """The arguments, and the right answer."""
         if self.mode == "grad":
@@ -58,7 +69,15 @@ class Heat:
         return (x, whh), indrnn_reference(x, whh, seq_dim=self.layout.index("T")).astype(np.float32)
 
 
-COPY = Case("copy", lambda x, *_: jnp.copy(x))
+def _copy(x: jax.Array, *_: Any) -> jax.Array:
+    return jnp.copy(x)
+
+
+# The tables give the speed of TUNED relative to BASELINE, and its share of FLOOR's bandwidth.
+COMPILED = ("jit", "grad")
+BASELINE = Case("scan", indrnn_scan)
+TUNED = Case("indrnn", indrnn, plotted=COMPILED)
+FLOOR = Case("copy", _copy, checked_against="input", modes=COMPILED, plotted=("jit",))
 
 
 def _select_relu(z: jax.Array) -> jax.Array:
@@ -86,7 +105,7 @@ def _with_gradients(case: Case) -> Case:
         states, pull_back = jax.vjp(case.f, x, whh)
         return states, *pull_back(g)
 
-    return case if case is COPY else dataclasses.replace(case, f=both)
+    return dataclasses.replace(case, f=both) if case.checked_against == "recurrence" else case
 
 
 def _simple_cases(device: Device, shape: Shape, mode: str) -> Iterator[Case]:
@@ -104,46 +123,51 @@ def _simple_cases(device: Device, shape: Shape, mode: str) -> Iterator[Case]:
             yield Case(f"pallas (T, {width})", f, skip=reason)
 
 
-def _main_cases(device: Device, layout: str, mode: str) -> Iterator[Case]:
-    scan = functools.partial(indrnn_scan, seq_dim=layout.index("T"))
-    tuned = functools.partial(indrnn, seq_dim=layout.index("T"))
-    yield Case("scan", scan)
-    if mode == "jit":
-        yield Case("scan unroll=8", functools.partial(scan, unroll=8))
-        # The kernels rewrite ReLU as a select. This shows how much of their gain that is.
-        yield Case("scan select-ReLU", functools.partial(scan, activation=_select_relu))
-    default = "one interpreted program" if device.kind == "cpu" else "xla"
-    yield Case("indrnn", tuned, note=next(iter(device.backends), default))
-    if mode == "jit":
-        for backend in device.backends:
-            named: Any = backend
-            yield Case(
-                f"indrnn {backend}", functools.partial(tuned, backend=named, interpret=False)
-            )
-        yield COPY
+def _main_cases(backends: Iterable[str], seq_dim: int = 1, note: str = "") -> Iterator[Case]:
+    scan = functools.partial(indrnn_scan, seq_dim=seq_dim)
+    tuned: Any = functools.partial(indrnn, seq_dim=seq_dim)
+    variant = functools.partial(Case, modes=("jit",), plotted=("jit",))
+    yield dataclasses.replace(BASELINE, f=scan)
+    yield variant("scan unroll=8", functools.partial(scan, unroll=8))
+    # The kernels rewrite ReLU as a select. This shows how much of their gain that is.
+    yield variant("scan select-ReLU", functools.partial(scan, activation=_select_relu))
+    yield dataclasses.replace(TUNED, f=tuned, note=note)
+    for backend in backends:
+        native = functools.partial(tuned, backend=backend, interpret=False)
+        yield Case(f"indrnn {backend}", native, modes=COMPILED, plotted=COMPILED)
+    yield FLOOR
+
+
+def plotted(mode: str) -> set[str]:
+    """The contenders that the plot of the main shapes shows, whatever device they ran on."""
+    return {case.name for case in _main_cases(COMPILERS) if mode in case.plotted}
+
+
+def _main_heat(device: Device, shape: Shape, layout: str, mode: str, *, simple: bool) -> Heat:
+    fallback = "one interpreted program" if device.kind == "cpu" else "xla"
+    main = _main_cases(device.backends, layout.index("T"), next(iter(device.backends), fallback))
+    cases = [case for case in main if mode in case.modes]
+    if mode == "grad":
+        cases = [_with_gradients(case) for case in cases]
+    if simple:
+        cases = [*_simple_cases(device, shape, mode), *cases]
+    return Heat(shape, layout, mode, cases)
 
 
 def plan(device: Device, quick: bool) -> list[Heat]:
-    shapes = QUICK_SHAPES if quick else SHAPES + (BANDWIDTH_SHAPE,) * (device.kind != "cpu")
+    shapes = list(QUICK_SHAPES if quick else SHAPES)
+    if device.kind != "cpu" and not quick:
+        shapes.append(BANDWIDTH_SHAPE)
     heats = []
     for shape in shapes:
-        for layout, mode in (("BTC", "jit"), ("TBC", "jit"), ("BTC", "eager")):
-            headline = shape == shapes[0] and layout == "BTC"
-            if mode == "jit" or headline:
-                simple = _simple_cases(device, shape, mode) if headline else ()
-                cases = [*simple, *_main_cases(device, layout, mode)]
-                heats.append(Heat(shape, layout, mode, cases))
-        cases = [_with_gradients(case) for case in _main_cases(device, "BTC", "jit")]
-        heats.append(
-            Heat(shape, "BTC", "grad", [c for c in cases if not c.name.startswith("scan ")])
-        )
+        first = shape == shapes[0]
+        heats.append(_main_heat(device, shape, "BTC", "jit", simple=first))
+        heats.append(_main_heat(device, shape, "TBC", "jit", simple=False))
+        if first:
+            heats.append(_main_heat(device, shape, "BTC", "eager", simple=True))
+        heats.append(_main_heat(device, shape, "BTC", "grad", simple=False))
+    parallel = [Case("parallel", indrnn_parallel), Case("associative_scan", _associative_scan)]
     for sweep, points in SWEEPS.items():
-        rivals = [Case("scan", indrnn_scan)]
-        if sweep == "parallel":
-            rivals = [
-                Case("parallel", indrnn_parallel),
-                Case("associative_scan", _associative_scan),
-            ]
-        cases = [*rivals, Case("indrnn", indrnn), COPY]
+        cases = [*(parallel if sweep == "parallel" else [BASELINE]), TUNED, FLOOR]
         heats += [Heat(s, "BTC", "jit", cases, sweep) for s in (shapes if quick else points)]
     return heats

@@ -7,7 +7,7 @@ import ctypes
 import datetime
 import functools
 import platform
-import statistics
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,11 +16,14 @@ import jax
 import jaxlib
 import numpy as np
 
-from pallas_lab import display, plots, results
-from pallas_lab.bench.cases import BANDWIDTH_SHAPE, Heat, plan
-from pallas_lab.bench.figures import figures
+from pallas_lab import display, profiles, results
+from pallas_lab.bench import parts, tables
+from pallas_lab.bench.cases import Heat, plan
+from pallas_lab.bench.figures import figures, headline_figure
 from pallas_lab.devices import current_device
-from pallas_lab.timing import Race, number, progress
+from pallas_lab.timing import Race, progress
+
+PROFILED_MS, PROFILED_CALLS = 20, 10  # A trace stops at either, so that it stays small.
 
 
 def _memory(f: Any, args: Sequence[Any]) -> dict[str, Any]:
@@ -45,22 +48,26 @@ def run_heat(heat: Heat, seconds: float, run: results.Run, bar: Any) -> None:
         return
     if not run.quick:
         jax.clear_caches()  # So that a first call includes compiling, also for a shape seen before.
-    memory = {}
+    functions, details = {}, {}
     try:
         for case in heat.cases:
             bar.set_postfix_str(f"{heat.shape} {heat.layout} {heat.mode} {case.name}")
             if not case.skip:
-                f = case.f if heat.mode == "eager" else jax.jit(case.f)
-                race.enter(case.name, f, args[0] if case.name == "copy" else expected)
+                f = functions[case.name] = case.f if heat.mode == "eager" else jax.jit(case.f)
+                race.enter(case.name, f, args[0] if case.checked_against == "input" else expected)
                 if heat.mode != "eager" and case.name not in race.failures:
-                    memory[case.name] = _memory(f, race.args)
+                    details[case.name] = _memory(f, race.args)
             bar.update()
         race.run(seconds)
+        for name, timing in race.timings.items():  # Afterwards, since tracing slows a call.
+            calls = int(np.clip(PROFILED_MS / timing.median, 1, PROFILED_CALLS))
+            busy = profiles.device_ms(functions[name], *race.args, kind=run.kind, calls=calls)
+            details.setdefault(name, {})["device_ms"] = busy
     finally:
         timings = race.timings
         for case in heat.cases:
             if case.name in timings:
-                measured = {"timing": timings[case.name], **memory.get(case.name, {})}
+                measured = {"timing": timings[case.name], **details.get(case.name, {})}
                 result = record(case.name, status="ok", note=case.note, **measured)
             elif case.name in race.failures:
                 note = display.summary(race.failures[case.name])
@@ -70,78 +77,89 @@ def run_heat(heat: Heat, seconds: float, run: results.Run, bar: Any) -> None:
             run.results.append(result)
 
 
-def _table(run: results.Run, layout: str, mode: str) -> list[str]:
-    rows, speedups = [], []
-    passes = 2.5 if mode == "grad" else 1  # Five arrays move, to a copy's two.
-    for shape, *rest in run.heats():
-        t = {name: timing.median for name, timing in run.timings(shape, layout, mode).items()}
-        if rest == [layout, mode, ""] and {"scan", "indrnn", "copy"} <= t.keys():
-            speedup, share = t["scan"] / t["indrnn"], passes * t["copy"] / t["indrnn"]
-            times = (number(t[name]) for name in ("scan", "indrnn", "copy"))
-            rows.append((shape, *times, f"{speedup:.2f}×", f"{share:.0%}"))
-            speedups += [speedup] * (shape != BANDWIDTH_SHAPE)
-    if not speedups:
-        return []
-    header = ("(B, T, C)", "scan ms", "indrnn ms", "copy ms", "vs scan", "of copy bandwidth")
-    title = f"{'Forward and backward' if mode == 'grad' else 'Forward'}, ({', '.join(layout)})"
-    mean = f"{statistics.geometric_mean(speedups):.2f}× scan (geometric mean)"
-    return [f"{title}: {mean}.", "", display.markdown_table(header, rows), ""]
-
-
-def report(run: results.Run) -> str:
-    """One row per problem, the geometric means, and whatever did not run."""
-    lines = [f"Measured on {run.device}, JAX {run.versions['jax']}.", ""]
-    for layout, mode in (("BTC", "jit"), ("TBC", "jit"), ("BTC", "grad")):
-        lines += _table(run, layout, mode)
-    for r in run.results:
-        if r.status != "ok":
-            lines.append(
-                f"{r.status.capitalize()}: {r.name}, {r.mode}, {r.shape} {r.layout}: {r.note}"
-            )
-    return "\n".join(lines)
-
-
-def draw(out: Path, run: results.Run) -> None:
-    if run.complete:
+def draw(out: Path, runs: Sequence[results.Run]) -> None:
+    """Plot these complete runs, and unless they are quick ones the headline of every device."""
+    for run in runs:
         for suffix, figure in figures(run):
             figure.savefig(out / f"{run.stem}{suffix}.png", dpi=100)
-    runs = results.recorded(out / "data")
-    if not run.quick:
-        plots.headline_figure(runs).savefig(out / "headline.png", dpi=110)
+    if not all(run.quick for run in runs):
+        headline_figure(_full_runs(out)).savefig(out / "headline.png", dpi=110)
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def _full_runs(out: Path) -> list[results.Run]:
+    return [run for run in results.recorded(out / "data") if run.complete and not run.quick]
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m pallas_lab.bench", description=__doc__)
     parser.add_argument("--quick", action="store_true", help="one tiny shape, in seconds")
     parser.add_argument(
         "--out", type=Path, default="figures", metavar="DIR", help="default: figures"
     )
-    options = parser.parse_args(arguments)
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument(
+        "--part", type=parts.parse, metavar="K/N", help="one of N parts; the last to end joins them"
+    )
+    either.add_argument(
+        "--redraw", action="store_true", help="measure nothing: plot and tabulate the recorded runs"
+    )
+    return parser
 
+
+def _new_run(quick: bool) -> results.Run:
     device = current_device()
     versions = {module.__name__: module.__version__ for module in (jax, jaxlib, np)}
     versions["python"] = platform.python_version()
     versions["runtime"] = " ".join(jax.devices()[0].client.platform_version.split())
     date = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-    run = results.Run(device.name, device.kind, date, versions, options.quick)
-    folder = options.out / "data"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        parser.error(f"--out must be a folder that can be written to: {error}")
+    return results.Run(device.name, device.kind, date, versions, quick)
 
-    heats = plan(device, options.quick)
+
+def _measure(heats: Sequence[Heat], run: results.Run, folder: Path) -> Path:
+    """Fill `run`, saving it after every heat."""
     try:
         with progress(sum(len(heat.cases) for heat in heats), "Benchmark") as bar:
             for heat in heats:
-                run_heat(heat, 0.05 if options.quick else 2 if heat.sweep else 5, run, bar)
+                run_heat(heat, 0.05 if run.quick else 2 if heat.sweep else 5, run, bar)
                 results.write(folder, run)
         run.complete = True
     except KeyboardInterrupt:
         print("Interrupted. What was measured is kept.")
-    path = results.write(folder, run)
-    print(f"{report(run)}\nSaved {path}")
-    draw(options.out, run)
+    return results.write(folder, run)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    out, part = options.out, options.part
+    folder = part.folder(out) if part else out / "data"
+    for needed in (out, out / "data", folder):
+        try:
+            needed.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=needed).close()
+        except OSError as error:
+            parser.error(
+                f"--out must be a folder that can be written to. {needed}: {error.strerror}"
+            )
+    if options.redraw:
+        if not (runs := _full_runs(out)):
+            parser.error(f"{folder} holds no complete run to redraw")
+        draw(out, runs)
+        print(tables.side_by_side(runs))
+        return 0
+
+    run, heats = _new_run(options.quick), plan(current_device(), options.quick)
+    path = _measure(part.share(heats) if part else heats, run, folder)
+    finished = run.complete
+    if part and finished:
+        if missing := parts.missing(out, run, part.count):
+            print(f"Still to run, with the same versions: {', '.join(missing)}.")
+            finished = False
+        else:
+            run, path = parts.join(out, run, part.count, heats)
+    print(f"{tables.report(run)}\nSaved {path}")
+    if finished:
+        draw(out, [run])
     return 130 if not run.complete else int(any(r.status == "failed" for r in run.results))
 
 

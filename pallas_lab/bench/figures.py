@@ -1,13 +1,16 @@
-"""The plots of one benchmark run."""
+"""The plots of a benchmark run, and the headline that sums up every device."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from pallas_lab.bench import tables
+from pallas_lab.bench.cases import BASELINE, FLOOR, TUNED, plotted
 from pallas_lab.plots import BLUE, colour, lines, plain_log
-from pallas_lab.results import Result, Run
+from pallas_lab.results import PUBLISHED, PUBLISHED_SOURCE, Result, Run
 from pallas_lab.timing import Timing
 
 Series = dict[str, dict[int, float]]
@@ -20,15 +23,12 @@ def shapes_figure(run: Run) -> Figure:
     panels = figure.subplots(1, 3, sharex=True, sharey=True)
     legend = {}
     markers: dict[str, str] = {}
-    for axes, layout, mode in zip(
-        panels, ("BTC", "TBC", "BTC"), ("jit", "jit", "grad"), strict=True
-    ):
-        shown = ("scan ", "indrnn", "copy") if mode == "jit" else ("indrnn",)
+    for axes, (layout, mode) in zip(panels, tables.TITLES, strict=True):
         for row, shape in enumerate(shapes):
             timings = run.timings(shape, layout, mode)
-            names = [name for name in timings if "scan" in timings and name.startswith(shown)]
+            names = [name for name in timings if BASELINE.name in timings and name in plotted(mode)]
             for i, name in enumerate(names):
-                speed = timings["scan"].median / timings[name].median
+                speed = timings[BASELINE.name].median / timings[name].median
                 at = (speed, row + 0.8 * ((i + 0.5) / len(names) - 0.5))
                 markers[name] = markers.get(name) or "s^oDvPX"[len(markers) % 7]
                 (legend[name],) = axes.plot(*at, markers[name], color=colour(name))
@@ -62,7 +62,7 @@ def sweeps_figure(run: Run) -> Figure:
     """Time, bandwidth, memory and compile time, as each axis grows."""
 
     def share(r: Result, t: Timing) -> float:
-        copy = run.timings(r.shape, sweep=r.sweep).get("copy")
+        copy = run.timings(r.shape, sweep=r.sweep).get(FLOOR.name)
         return 100 * copy.median / t.median if copy else 0
 
     measures: dict[str, Callable[[Result, Timing], float]] = {
@@ -91,6 +91,45 @@ def parallel_figure(run: Run) -> Figure:
     lines(axes, found, xlabel="time steps", ylabel="ms per call")
     axes.legend()
     axes.set_title(f"One sequence of 16 channels, measured on {run.device}", fontsize=10)
+    return figure
+
+
+def _bars(axes: Axes, speeds: Mapping[str, float], hue: str, title: str) -> None:
+    """Speeds relative to the baseline, which is the first bar."""
+    labels, values = ["lax.scan", *speeds], [1, *speeds.values()]
+    bars = axes.barh(labels, values, 0.75, color=[colour(BASELINE.name), *[hue] * len(speeds)])
+    axes.bar_label(bars, [f"{value:.1f}×" for value in values], padding=4)
+    axes.set(xticks=[], ylim=(len(values) - 0.5, -0.5))
+    axes.margins(x=0.08)
+    axes.tick_params(length=0)
+    axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
+
+
+def headline_figure(runs: Sequence[Run]) -> Figure:
+    """How many times as fast as `lax.scan` a kernel is, published and measured."""
+    times = PUBLISHED["jit"]
+    published = {
+        f"Pallas kernel, {width} per program": times[BASELINE.name] / times[name]
+        for name, width in (("pallas (T, 1)", "1 channel"), ("pallas (T, 4)", "4 channels"))
+    }
+    source = f"Published for an unnamed GPU ({PUBLISHED_SOURCE})"
+    panels = [(published, colour("pallas"), source)]
+    labels = {
+        ("BTC", "jit"): "indrnn",
+        ("BTC", "grad"): "indrnn, with gradients",
+        ("TBC", "jit"): "indrnn, time first",
+    }
+    for run in runs:
+        speeds = {label: tables.mean_speedup(run, *key) for key, label in labels.items()}
+        if measured := {label: speed for label, speed in speeds.items() if speed}:
+            panels.append((measured, colour(TUNED.name), f"Measured on {run.device}"))
+    rows = [1 + len(bars) for bars, _, _ in panels]
+    figure = Figure((9, 0.4 + 0.4 * len(rows) + 0.24 * sum(rows)), layout="constrained")
+    column = figure.subplots(len(rows), sharex=True, squeeze=False, height_ratios=rows)[:, 0]
+    for axes, panel in zip(column, panels, strict=True):
+        _bars(axes, *panel)
+    figure.suptitle("The IndRNN as one kernel: how many times as fast as lax.scan", fontsize=13)
     return figure
 
 
