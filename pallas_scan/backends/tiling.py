@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_scan.hardware import LATENCY_NS, SECTOR, WARP
+from pallas_scan.hardware import DEVICES, LATENCY_NS, SECTOR, WARP, Device
 from pallas_scan.plan import Plan, require
 
 
@@ -38,6 +38,11 @@ def per_thread(lanes: int, itemsize: int) -> int:
     return 2 if itemsize == 2 and lanes % 2 == 0 else 1
 
 
+def gpu_for(plan: Plan) -> Device:
+    """The GPU that blocks should suit. Where there is none, an H100."""
+    return plan.device if plan.device.kind == "gpu" else DEVICES["H100"]
+
+
 def gpu_blocks(
     plan: Plan, folded: Sequence[int], itemsize: int, *, warps: int, widest: int
 ) -> tuple[int, int, int]:
@@ -49,7 +54,7 @@ def gpu_blocks(
     size = WARP * warps * per_thread(lanes, itemsize)
     width = asked.lanes or min(max(size // (asked.rows or 1), 1), widest)
     height = asked.rows or max(size // width, 1)
-    to_fill_the_bus = plan.device.gigabytes_per_second * LATENCY_NS / (rows * lanes * itemsize)
+    to_fill_the_bus = gpu_for(plan).gigabytes_per_second * LATENCY_NS / (rows * lanes * itemsize)
     ahead = asked.ahead or (8 if steps < 256 else 16 if to_fill_the_bus <= 16 else 32)
     for field, value in (("warps", warps), ("rows", asked.rows or 1), ("lanes", width)):
         require(value == pl.next_power_of_2(value), field, value, "be a power of two on a GPU")

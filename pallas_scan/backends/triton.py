@@ -28,7 +28,7 @@ def _refusal(device: Device) -> str | None:
 
 def _blocks(plan: Plan, shape: Sequence[int], itemsize: int) -> Config:
     folded = rows, _, lanes = fold(shape, plan.time_axis)
-    one_each = plan.device.cores * WARPGROUP * tiling.per_thread(lanes, itemsize)
+    one_each = tiling.gpu_for(plan).cores * WARPGROUP * tiling.per_thread(lanes, itemsize)
     warps = plan.config.warps or (1 if rows * lanes < one_each else 4)  # Few lanes: more cores.
     require(warps <= 32, "warps", warps, "be at most 32")
     height, width, ahead = tiling.gpu_blocks(
