@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import json
 import time
 from typing import Any
@@ -12,16 +11,15 @@ import jax
 
 from pallas_lab.learning import ADDING_RECORD
 from tools import ROOT
+from tools.cells import code_cells, run_cell
 
 LESSON = ROOT / "notebooks/10_training.ipynb"
 
 
 def run(length: int, updates: int) -> dict[str, Any]:
     scope: dict[str, Any] = {"__name__": "__main__"}
-    with contextlib.chdir(LESSON.parent):
-        for cell in json.loads(LESSON.read_text("utf-8"))["cells"]:
-            if "adding" in cell["metadata"].get("tags", ()):
-                exec("".join(cell["source"]), scope)
+    for name, source in code_cells(LESSON, tag="adding").items():
+        run_cell(name, source, scope, LESSON.parent)
     start, model = time.perf_counter(), scope["adder"](length)
     model, losses = scope["train"](model, scope["indrnn"], length, updates)
     return {

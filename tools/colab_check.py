@@ -1,13 +1,15 @@
-"""Rehearse Colab on a CPU: its starting versions, a lone notebook, and a local git URL.
+"""Rehearse Colab on a CPU: a lone lesson on each of its images, each installed another way.
 
-Then use the course from outside the checkout, as installed from that URL and from
-a wheel. Run this with Python 3.13, as Colab has. It needs only the standard library.
+Then use the course from outside the checkout, and compile for a T4 with Colab's JAX and
+CUDA 12. Run this on Linux with Python 3.13, as Colab has. It needs only the standard library.
 """
 
 from __future__ import annotations
 
+import argparse
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -16,38 +18,42 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tools import ROOT, lessons
+from tools.colab_images import NEW_GPU, OLD_GPU, TPU, Image, Runtime, build_common, run
 from tools.stamp import stamp
 
-# From github.com/googlecolab/backend-info. The JAX is that of August 2026, which is too
-# old for the course, so that the set-up cell has to replace it.
-COLAB = (
-    "jax==0.7.2 jaxlib==0.7.2 numpy==2.1.3 scipy==1.16.3 matplotlib==3.10.0 tqdm==4.67.3 "
-    "ipython==7.34.0 ipykernel==6.17.1 ipywidgets==7.7.1 traitlets==5.7.1 jupyter_client==7.4.9 "
-    "nbclient==0.10.4 setuptools==80.10.2 cloudpickle==3.1.2 optax==0.2.8 mlxtend==0.23.4 "
-    "pandas==2.2.3 scikit-learn==1.6.1"
-)
+BEFORE_THE_FIRST_CELL = "import numpy"  # As Colab has.
 
-# What Colab's own module does when the reader picks a file in the upload box.
-UPLOAD_BOX = """
-import os, shutil
-def upload():
-    return {os.path.basename(shutil.copy(os.environ["UPLOAD"], ".")): b""}
-"""
-
-INSTALLED = """
-import importlib.metadata, jax, numpy as np
-import indrnn_kernels
-from pallas_lab import results
-assert "site-packages" in indrnn_kernels.__file__
-assert (jax.__version__, np.__version__) == ("0.11.2", "2.1.3"), "Colab would need a restart"
+KERNELS_ALONE = """
+import sys
+sys.modules.update(dict.fromkeys(["pallas_lab", "matplotlib", "tqdm", "absl"]))  # As if absent.
+import numpy as np
+import indrnn_kernels, pallas_scan
+for module in (indrnn_kernels, pallas_scan):
+    assert module.__file__.startswith(sys.argv[1]), module.__file__
 assert indrnn_kernels.indrnn(np.ones((3, 1), "f"), np.ones(1, "f")).tolist() == [[1], [2], [3]]
-assert results.recorded(), "the recorded benchmark runs were not installed"
 """
 
+DATA_IS_INSTALLED = """
+from pallas_lab import learning, results
+assert results.recorded() and learning.long_adding_run()
+assert learning.digits()[0][0].shape == (4000, 28, 28)
+"""
 
-def run(*command: object, cwd: Path, **environment: str) -> None:
-    inherited = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
-    subprocess.run(list(map(str, command)), cwd=cwd, env=inherited | environment, check=True)
+COMPILE_FOR_A_T4 = """
+import jax
+from indrnn_kernels import indrnn, indrnn_pallas
+from pallas_lab.offline.compiler import compile_for
+from pallas_lab.reference import example
+
+def first(x, whh):
+    return indrnn_pallas(x, whh, block_shape=(1, 50, 128), interpret=False)
+
+def loss(x, whh):
+    return indrnn(x, whh, backend="mosaic_gpu", interpret=False).sum()
+
+for f in (first, jax.grad(loss, (0, 1))):
+    assert "mosaic_gpu" in compile_for("T4", f, *example((2, 50, 256))).hlo
+"""
 
 
 def publish(repository: Path) -> None:
@@ -62,73 +68,91 @@ def publish(repository: Path) -> None:
         run("git", *step, cwd=repository)
 
 
-class Runtime:
-    """A Python environment as Colab starts it."""
-
-    def __init__(self, home: Path) -> None:
-        self.home, self.python = home, home / "env/bin/python"
-        run(sys.executable, "-m", "venv", home / "env", cwd=home)
-        self.pip("install", *COLAB.split())
-        (colab := home / "colab/google/colab").mkdir(parents=True)
-        (colab / "files.py").write_text(UPLOAD_BOX)
-        (colab / "output.py").touch()  # JAX imports this when it finds itself in Colab.
-
-    def pip(self, *arguments: object) -> None:
-        run(self.python, "-m", "pip", "-q", *arguments, cwd=self.home)
-
-    def empty_folder(self) -> Path:
-        return Path(tempfile.mkdtemp(dir=self.home))
-
-    def open_alone(self, notebook: str, upload: Path | None = None) -> None:
-        folder = self.empty_folder()
-        (folder / "lesson.ipynb").write_text(notebook, "utf-8")
-        stub = {"PYTHONPATH": str(self.home / "colab"), "UPLOAD": str(upload)} if upload else {}
-        path = f"{self.python.parent}{os.pathsep}{os.environ['PATH']}"
-        execute = self.python.with_name("jupyter-execute")
-        quiet = {"PYDEVD_DISABLE_FILE_VALIDATION": "1"}
-        run(execute, "lesson.ipynb", cwd=folder, PATH=path, **quiet, **stub)
-
-    def use_and_remove(self) -> None:
-        folder = self.empty_folder()
-        run(self.python, "-c", INSTALLED, cwd=folder)
-        run(self.python, "-m", "pallas_lab.bench", "--quick", cwd=folder, PALLAS_LAB_STATIC="1")
-        self.pip("uninstall", "-y", "pallas-lab")
-
-
-def unstamped(lesson: Path) -> str:
+def as_opened(lesson: Path, stamped: bool) -> str:
+    """A lesson's JSON, after a cell that does what Colab has done by then."""
     notebook = json.loads(lesson.read_text("utf-8"))
-    for cell in notebook["cells"]:
-        lines = cell["source"]
-        cell["source"] = ['REPOSITORY = ""\n' if x.startswith("REPOSITORY =") else x for x in lines]
+    setup = next(cell for cell in notebook["cells"] if cell["cell_type"] == "code")
+    if not stamped:
+        setup["source"] = re.sub('REPOSITORY = ".*"', 'REPOSITORY = ""', "".join(setup["source"]))
+    notebook["cells"].insert(0, setup | {"id": "colab", "source": BEFORE_THE_FIRST_CELL})
     return json.dumps(notebook)
 
 
+def upload_for(way: str, runtime: Runtime, repository: Path) -> Path | None:
+    folder = runtime.empty_folder()
+    if way == "wheel":
+        runtime.run("-m", "pip", "wheel", "--no-deps", repository, cwd=folder)
+    elif way == "zip":
+        archive = folder / "course-main.zip"
+        run("git", "archive", "--prefix=course-main/", "-o", archive, "HEAD", cwd=repository)
+    return next(folder.iterdir(), None)
+
+
+def check_versions(image: Image, before: dict[str, str], after: dict[str, str]) -> None:
+    replaced = sorted(name for name in before if after.get(name) != before[name])
+    if replaced != sorted(image.replaced.split()) or after["jax"] != image.jax:
+        raise AssertionError(f"On {image.name}, set-up replaced {replaced}; JAX is {after['jax']}.")
+
+
+def use_outside_the_checkout(runtime: Runtime) -> None:
+    runtime.run("-c", KERNELS_ALONE, runtime.site_packages)
+    runtime.run("-c", DATA_IS_INSTALLED)
+
+
+def use_a_copy(runtime: Runtime, repository: Path) -> None:
+    """As the README tells those who want the kernels and not the course."""
+    folder = runtime.empty_folder().resolve()
+    shutil.copy(repository / "indrnn_kernels.py", folder)
+    shutil.copytree(repository / "pallas_scan", folder / "pallas_scan")
+    runtime.run("-c", KERNELS_ALONE, folder, cwd=folder)
+
+
+def compile_for_a_t4(runtime: Runtime) -> None:
+    """Mosaic GPU prefers a ptxas on PATH to pip's, so put Colab's there and see that it is used."""
+    toolkit, folder = runtime.site_packages / "nvidia/cuda_nvcc", runtime.empty_folder()
+    log, wrapper = folder / "calls.txt", folder / "ptxas"
+    wrapper.write_text(f'#!/bin/sh\necho "$@" >>"{log}"\nexec "{toolkit}/bin/ptxas" "$@"\n')
+    wrapper.chmod(0o755)
+    log.touch()
+    path = f"{folder}{os.pathsep}{os.environ['PATH']}"
+    runtime.run("-c", COMPILE_FOR_A_T4, PATH=path)
+    if log.read_text().count("sm_75") < 3:  # The first kernel, and a sweep in each direction.
+        raise AssertionError(f"Colab's ptxas did not assemble the kernels:\n{log.read_text()}")
+
+
+def rehearse(image: Image, way: str, home: Path, full: bool) -> None:
+    repository = home / "repository"
+    runtime = Runtime(image, home / "common", Path(tempfile.mkdtemp(dir=home)))
+    before, upload = runtime.versions(), upload_for(way, runtime, repository)
+    for lesson in lessons(repository) if full else lessons(repository)[:1]:
+        runtime.open_alone(as_opened(lesson, stamped=upload is None), upload)
+        check_versions(image, before, runtime.versions())
+        print(f"{lesson.name} ran alone on {image.name}, from a {way}.", flush=True)
+    use_outside_the_checkout(runtime)
+    if image is TPU:
+        use_a_copy(runtime, repository)
+    if image is TPU or full:
+        runtime.run("-m", "pallas_lab.bench", "--quick", PALLAS_LAB_STATIC="1")
+    if image is NEW_GPU or (image is OLD_GPU and full):
+        compile_for_a_t4(runtime)
+        print(f"JAX {image.jax} and CUDA 12.8 compiled the kernels for a T4.", flush=True)
+
+
 def main() -> None:
-    if sys.version_info[:2] != (3, 13):
-        sys.exit("Colab has Python 3.13. Run: make colab-check PYTHON=python3.13")
+    parser = argparse.ArgumentParser(prog="python -m tools.colab_check", description=__doc__)
+    parser.add_argument("--full", action="store_true", help="every lesson, on every image")
+    full = parser.parse_args().full
+    if sys.version_info[:2] != (3, 13) or sys.platform != "linux":
+        parser.error("Colab has Python 3.13 on Linux. Run: make colab-check PYTHON=python3.13")
     with tempfile.TemporaryDirectory() as temporary:
         home = Path(temporary)
         publish(repository := home / "repository")
-        runtime = Runtime(home)
         stamp(repository.as_uri(), root=repository)
-
-        def from_git(lesson: Path) -> None:
-            print(f"Alone, from a git URL: {lesson.name}", flush=True)
-            runtime.open_alone(lesson.read_text("utf-8"))
-
-        first, *others = lessons(repository)
-        from_git(first)  # This one installs, so nothing may run beside it.
+        build_common(home / "common")
+        ways = {NEW_GPU: "wheel", OLD_GPU: "git URL", TPU: "zip"}
         with ThreadPoolExecutor(2) as pool:
-            list(pool.map(from_git, others))
-        runtime.use_and_remove()
-
-        runtime.pip("wheel", "--no-deps", repository)
-        archive = home / "course-main.zip"
-        run("git", "archive", "--prefix=course-main/", "-o", archive, "HEAD", cwd=repository)
-        for upload in (next(home.glob("*.whl")), archive):
-            print(f"Alone, from an upload: {upload.name}", flush=True)
-            runtime.open_alone(unstamped(lessons()[0]), upload)
-            runtime.use_and_remove()
+            for job in [pool.submit(rehearse, *pair, home, full) for pair in ways.items()]:
+                job.result()
     print("The Colab rehearsal passed.")
 
 

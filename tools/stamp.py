@@ -45,7 +45,7 @@ def stamp(url: str, branch: str | None = None, root: Path = ROOT) -> None:
         readme.read_text("utf-8"), url, branch or "main", lessons(root)[0]
     )
     for path, text in changes.items():  # Nothing is written until everything has been read.
-        path.write_text(text, "utf-8")
+        path.write_text(text, "utf-8", newline="\n")
 
 
 def main() -> None:
