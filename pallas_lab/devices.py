@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 import platform
 import re
@@ -152,10 +153,45 @@ def _cpu_name() -> str:
     return f"{model} CPU, {cores} core{'s' * (cores != 1)}"
 
 
+def _advice_if_held(error: RuntimeError) -> str | None:
+    """What to do, if JAX could not start because another process has the accelerator."""
+    if re.search(r"(?is)'tpu'.*(already in use|resource busy|lockfile)", str(error)):
+        cause = "Another process holds the TPU, which serves one at a time."
+    elif re.search(r"(?is)'cuda'.*out.of.memory", str(error)):
+        cause = "Another process holds the GPU's memory."
+    else:
+        return None
+    return (
+        f"{cause} Shut down the other notebook (in Jupyter: Kernel > Shut Down All Kernels; "
+        "in Colab: Runtime > Manage sessions), then restart this one."
+    )
+
+
+@functools.cache
+def _explain_a_fall_back_to_the_cpu() -> None:
+    """JAX keeps the error of a back end that failed quietly, and raises it when asked."""
+    for backend in ("tpu", "cuda"):
+        try:
+            jax.devices(backend)
+        except RuntimeError as error:
+            if advice := _advice_if_held(error):
+                print(f"JAX fell back to the CPU. {advice}")
+
+
 def current_device() -> Device:
-    """The device that JAX uses by default. On a T4 this tries a native kernel first."""
+    """The device that JAX uses by default. On a T4 this tries a native kernel first.
+
+    If another process holds the accelerator, this says what to do.
+    """
     ignore_triton_deprecation()
-    device = hardware.device_for()
+    try:
+        device = hardware.device_for()
+    except RuntimeError as error:
+        if advice := _advice_if_held(error):
+            raise RuntimeError(advice) from error
+        raise
     if jax.sharding.get_abstract_mesh().abstract_device is None:  # Else it may not be here.
+        if device.platform == "cpu":
+            _explain_a_fall_back_to_the_cpu()
         trial.vet(device)
     return Device(device)
