@@ -7,25 +7,31 @@ COMPILERS ?= $(VENV)-compilers
 BIN := $(VENV)/bin
 READY := $(VENV)/ready$(JAX_EXTRA)
 
-.PHONY: lab test lint bench lessons compilers compile-check colab-check
+.PHONY: lab install test lint bench lessons compilers compile-check colab-check device-check
 
 lab: $(READY)
 	$(BIN)/jupyter lab notebooks/01_hello_pallas.ipynb --ServerApp.root_dir=. $(ARGS)
 
-# An accelerator serves one process at a time.
+install: $(READY)
+
+# An accelerator serves one process at a time, also if an earlier command installed it.
 test: $(READY)
-	$(BIN)/python -m pytest --nbmake $(if $(JAX_EXTRA),,-n 2) $(ARGS)
+	$(BIN)/python -m pytest --nbmake $(if $(JAX_EXTRA)$(wildcard $(VENV)/ready?*),,-n 2) $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 bench: $(READY)
 	$(BIN)/python -m pallas_lab.bench $(ARGS)
 
 lessons: $(READY)
 	$(BIN)/python -m tools.save_lessons $(ARGS)
+
+device-check: $(READY)
+	$(BIN)/python -m tools.device_check $(ARGS)
 
 compilers: $(COMPILERS)/ready
 

@@ -29,6 +29,42 @@ jobs:
             3.13
       - run: .ci/run ${{ matrix.stage }}
 
+  # The commands that docs/maintaining.md gives for a machine without make.
+  without-make:
+    if: github.event_name != 'schedule'
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 40
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [windows-latest, macos-latest]
+    env:
+      JAX_PLATFORMS: cpu
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - run: python -m pip install -r requirements.txt
+      - run: python -m pytest --nbmake -n 2
+
+  full:
+    if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+    runs-on: ubuntu-latest
+    timeout-minutes: 120
+    strategy:
+      fail-fast: false
+      matrix:
+        stage: [lint, newest, oldest, colab, compilers]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: |
+            3.11
+            3.13
+      - run: .ci/run full ${{ matrix.stage }}
+
   # Pallas is experimental. This tells us when a new JAX has moved something.
   latest-jax:
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
