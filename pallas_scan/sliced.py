@@ -51,6 +51,8 @@ def _translate(
 ) -> Callable[..., Any]:
     names = tuple(f"axis{axis}" for axis in range(len(grid)))
     several = isinstance(out_shape, list | tuple)
+    if isinstance(out_shape, list):  # `pallas_call` returns a tuple for a list.
+        out_shape = tuple(out_shape)
     out_types = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), out_shape)
 
     def body(*refs: Ref) -> None:
