@@ -1,7 +1,7 @@
 """Settings for every test.
 
-Nothing here, and nothing at the top of a test module, may start JAX's back end: a TPU serves one
-process, so pytest would hold the chip against the notebooks that it runs.
+Nothing here may start JAX's back end: a TPU serves one process, so pytest would hold the chip
+against the notebooks that it runs.
 """
 
 import contextlib

@@ -60,7 +60,6 @@ def test_shared_arguments(version, change, error, message):
         (indrnn, {"backend": "cpu"}, ValueError, "backend must be one of"),
         (indrnn, {"reverse": 1}, TypeError, "reverse must be True or False.*got 1"),
         (indrnn, {"lengths": [1, 5]}, ValueError, "lengths must lie between 0 and the 4.*got 5"),
-        (indrnn, {"lengths": jnp.array([-1, 2])}, ValueError, "lengths must lie.*got -1"),
         (indrnn, {"lengths": np.array([1, 2**32 + 1])}, ValueError, "lengths must lie"),
         (indrnn, {"lengths": [1.0, 2.0]}, TypeError, "lengths must be integers, got float64"),
         (indrnn, {"lengths": [True, True]}, TypeError, "lengths must be integers, got bool"),
@@ -72,6 +71,11 @@ def test_shared_arguments(version, change, error, message):
 def test_own_arguments(version, change, error, message):
     with pytest.raises(error, match=message):
         version(X, WHH, **change)
+
+
+def test_lengths_in_a_jax_array_are_checked_too():
+    with pytest.raises(ValueError, match=r"lengths must lie.*got -1"):
+        indrnn(X, WHH, lengths=jnp.array([-1, 2]))
 
 
 def test_float64_is_never_narrowed():

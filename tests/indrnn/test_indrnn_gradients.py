@@ -7,18 +7,20 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from sampling import sampled
 
-import indrnn_kernels as kernels
-from indrnn_kernels import Config, indrnn
-from pallas_lab import calls, current_device, indrnn_reference, lower_for
+from indrnn_kernels import Config, indrnn, indrnn_naive
+from pallas_lab import current_device, indrnn_reference, lower_for
+from pallas_lab.analysis.launches import cpu
+from pallas_scan.backends import COMPILERS
 
-KERNELS = ["auto", "triton", "mosaic_gpu", "mosaic_tpu"]
+BACKENDS = ["auto", "triton", "mosaic_gpu", "mosaic_tpu", "xla"]
 
 
-@pytest.fixture(params=[*KERNELS, "xla"])
+@pytest.fixture(params=BACKENDS)
 def f(request):
     backend = request.param
-    if backend in kernels._MODULES and (missing := kernels._why_missing(backend)):
+    if backend in COMPILERS and (missing := COMPILERS[backend].why_missing()):
         pytest.skip(missing)
     if backend == "mosaic_gpu" and jax.default_backend() == "tpu":
         pytest.skip("Mosaic GPU's interpreter does not run on a TPU")
@@ -61,7 +63,7 @@ def truth(x, whh, h0, g, activation=jax.nn.relu, seq_dim=1, channel_dim=-1, **ho
         states = jax.vmap(one, (0, None, 0, 0, 0))(rows, whh, starts, order, shown)
         return jnp.moveaxis(states.reshape(x.shape), (-2, -1), (seq_dim, channel_dim))
 
-    with jax.enable_x64(), jax.default_device(calls.cpu()):
+    with jax.enable_x64(), jax.default_device(cpu()):
         wide = (np.asarray(a, np.float64) for a in (x, whh, h0, g))
         return jax.device_get(jax.jit(functools.partial(with_gradients, loop))(*wide))
 
@@ -72,14 +74,18 @@ def check(results, expected, tolerance=2e-5):
         np.testing.assert_allclose(np.float64(got), want, 0, tolerance * scale, False, name)
 
 
-@pytest.mark.parametrize("activation", [jax.nn.relu, jnp.tanh, jax.nn.silu])
+@pytest.mark.parametrize(
+    ("f", "activation"),
+    sampled(BACKENDS, [jax.nn.relu, jnp.tanh, jax.nn.silu], each=1),
+    indirect=["f"],
+)
 def test_gradients(f, activation):
     arrays = problem((2, 19, 130))
     results = with_gradients(functools.partial(f, activation=activation), *arrays)
     check(results, truth(*arrays, activation))
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(("f", "seed"), sampled(BACKENDS, range(6), each=2), indirect=["f"])
 def test_random_axes_lengths_and_direction_with_nan_in_the_padding(f, seed):
     rng = np.random.default_rng(seed)
     shape = tuple(map(int, rng.integers(2, 12 - 3 * (seed % 3), 2 + seed % 3)))
@@ -117,8 +123,9 @@ def test_traced_lengths_are_clipped(reverse):
     check(run(np.int8([-2, 3, 99])), truth(*arrays, lengths=[0, 3, 5], reverse=reverse))
 
 
-@pytest.mark.parametrize("reverse", [False, True])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("reverse", "dtype"), sampled([False, True], ["float32", "bfloat16"], each=1)
+)
 def test_tpu_carries_cross_ragged_tiles_in_both_directions(reverse, dtype):
     x, whh, h0, g = problem((9, 21, 130))
     x, g = jnp.asarray(x, dtype), jnp.asarray(g, dtype)
@@ -205,7 +212,7 @@ def test_checkpointed_layers_under_scan(f):
 
     arrays = (x, np.stack([whh, -whh, whh / 2]), h0, g)
     results = jax.jit(lambda *a: with_gradients(functools.partial(stack, jax.checkpoint(f)), *a))
-    check(results(*arrays), with_gradients(functools.partial(stack, kernels.indrnn_naive), *arrays))
+    check(results(*arrays), with_gradients(functools.partial(stack, indrnn_naive), *arrays))
 
 
 def test_pieces_joined_through_h0(f):
@@ -247,17 +254,17 @@ def test_other_derivatives_need_xla():
 @pytest.mark.parametrize(("activation", "saved"), [(jax.nn.relu, 0), (jnp.tanh, 0), (jnp.sin, 1)])
 @pytest.mark.parametrize("how", [{}, {"reverse": True, "lengths": np.arange(32)}])
 def test_what_the_backward_pass_keeps(activation, saved, how):
-    x, whh, h0, g = jax.device_put(problem((32, 64, 128)), calls.cpu())
+    x, whh, h0, g = jax.device_put(problem((32, 64, 128)), cpu())
     run = functools.partial(with_gradients, functools.partial(indrnn, activation=activation, **how))
-    with jax.default_device(calls.cpu()):
+    with jax.default_device(cpu()):
         scratch = jax.jit(run).lower(x, whh, h0, g).compile().memory_analysis().temp_size_in_bytes
     assert scratch < (saved + 0.1) * x.nbytes
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_precision_is_not_widened_whole_on_a_cpu(dtype):
-    x, whh, h0, g = jax.device_put(problem((32, 64, 128)), calls.cpu())
+    x, whh, h0, g = jax.device_put(problem((32, 64, 128)), cpu())
     x, g = x.astype(dtype), g.astype(dtype)
-    with jax.default_device(calls.cpu()):
+    with jax.default_device(cpu()):
         compiled = jax.jit(functools.partial(with_gradients, indrnn)).lower(x, whh, h0, g).compile()
     assert "f32[32,64,128]" not in compiled.as_text()

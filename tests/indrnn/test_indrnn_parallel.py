@@ -11,6 +11,7 @@ from test_indrnn_gradients import check, problem, truth, with_gradients
 import indrnn_kernels as kernels
 from indrnn_kernels import indrnn_parallel
 from pallas_lab import indrnn_reference
+from pallas_scan.dispatch import make_plan
 
 
 def close(states, expected):
@@ -22,13 +23,13 @@ def close(states, expected):
 @pytest.fixture
 def parallel_only(monkeypatch):
     """Spoil the serial fallback, so that a right answer must have come from the maps."""
-    run = kernels._run
+    run = kernels.run
 
     def spoilt(plan, sweep, **arrays):
         results = run(plan, sweep, **arrays)
         return jax.tree.map(lambda a: a + 1e3, results) if "in_turn" in sweep.name else results
 
-    monkeypatch.setattr(kernels, "_run", spoilt)
+    monkeypatch.setattr(kernels, "run", spoilt)
     kernels._indrnn_parallel.clear_cache()
     yield
     kernels._indrnn_parallel.clear_cache()
@@ -92,8 +93,8 @@ def test_each_back_end(backend):
     if backend == "mosaic_gpu" and jax.default_backend() == "tpu":
         pytest.skip("Mosaic GPU's interpreter does not run on a TPU")
     arrays = problem((1, 7, 130))
-    plan = kernels._plan(arrays[0], jax.nn.relu, 1, backend, None)
-    f = functools.partial(kernels._indrnn_parallel, plan, 2)
+    plan = make_plan(arrays[0], caller="indrnn", time_axis=1, backend=backend)
+    f = functools.partial(kernels._indrnn_parallel, plan, kernels.Axes(time=1, channel=2))
     check(with_gradients(f, *arrays), truth(*arrays))
 
 

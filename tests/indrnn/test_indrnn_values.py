@@ -8,10 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
+from sampling import sampled
 
-import indrnn_kernels as kernels
-from indrnn_kernels import indrnn, indrnn_naive, indrnn_pallas, indrnn_scan
+from indrnn_kernels import Config, forward_sweep, indrnn, indrnn_naive, indrnn_pallas, indrnn_scan
 from pallas_lab import indrnn_reference
+from pallas_scan import dispatch, hardware
+from pallas_scan.backends import COMPILERS
+from pallas_scan.plan import Plan
 
 VERSIONS = {
     "naive": indrnn_naive,
@@ -28,7 +31,7 @@ BACKENDS = ["auto", "triton", "mosaic_gpu", "mosaic_tpu"]
 
 @pytest.fixture(params=VERSIONS)
 def version(request):
-    if request.param in kernels._MODULES and (missing := kernels._why_missing(request.param)):
+    if request.param in COMPILERS and (missing := COMPILERS[request.param].why_missing()):
         pytest.skip(missing)
     if request.param == "mosaic_gpu" and jax.default_backend() == "tpu":
         pytest.skip("Mosaic GPU's interpreter does not run on a TPU")
@@ -59,13 +62,17 @@ def test_reference_on_a_case_worked_by_hand():
     )
 
 
+AXIS_ORDERS = [
+    (shape, *axes)
+    for shape in [(3, 5), (2, 3, 5), (2, 3, 4, 5)]
+    for axes in itertools.permutations(range(len(shape)), 2)
+]
+
+
 @pytest.mark.parametrize(
-    ("shape", "seq_dim", "channel_dim"),
-    [
-        (shape, *axes)
-        for shape in [(3, 5), (2, 3, 5), (2, 3, 4, 5)]
-        for axes in itertools.permutations(range(len(shape)), 2)
-    ],
+    ("version", "shape", "seq_dim", "channel_dim"),
+    sampled(VERSIONS, AXIS_ORDERS, each=2),
+    indirect=["version"],
 )
 def test_every_rank_and_axis_order(version, shape, seq_dim, channel_dim):
     x, whh, h0 = inputs(shape, seq_dim, channel_dim)
@@ -73,7 +80,11 @@ def test_every_rank_and_axis_order(version, shape, seq_dim, channel_dim):
     check(version(x, whh, h0, **axes), indrnn_reference(x, whh, h0, **axes))
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (1, 1, 1), (1, 129), (7, 1), (2, 19, 130)])
+@pytest.mark.parametrize(
+    ("version", "shape"),
+    sampled(VERSIONS, [[1, 1], [1, 1, 1], [1, 129], [7, 1], [2, 19, 130]], each=2),
+    indirect=["version"],
+)
 def test_sizes_of_one_and_ragged_with_no_h0(version, shape):
     x, whh, _ = inputs(shape)
     check(version(jnp.asarray(x), jnp.asarray(whh)), indrnn_reference(x, whh))
@@ -109,13 +120,19 @@ def test_tpu_state_crosses_ragged_tiles(dtype):
     check(indrnn(x, whh, h0, backend="mosaic_tpu"), indrnn_reference(x, whh, h0), dtype, tolerance)
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.full)])
 def test_tpu_kernel_on_two_cores_in_any_order(seed):
     x, whh, h0 = inputs((9, 130, 128))
     interpreter = pltpu.InterpretParams(random_seed=seed, num_cores_or_threads=2)
-    config = kernels.Config(steps=48)
-    plan = kernels._Plan(jnp.tanh, 1, "mosaic_tpu", interpreter, kernels._device_for(), config)
-    result = kernels._forward(plan, x, np.tile(whh, (9, 1)), h0, None)["states"]
+    plan = Plan(
+        backend=COMPILERS["mosaic_tpu"],
+        device=hardware.device_for(),
+        time_axis=1,
+        interpret=interpreter,
+        config=Config(steps=48),
+    )
+    sweep = forward_sweep(jnp.tanh, states=x.dtype)
+    result = dispatch.run(plan, sweep, x=x, whh=np.tile(whh, (9, 1)), h=h0)["states"]
     check(result, indrnn_reference(x, whh, h0, np.tanh))
 
 
@@ -125,18 +142,28 @@ def softsign(z):
 
 
 softsign.defvjp(lambda z: (softsign(z), None), lambda _, g: (g,))
-CEILING = jnp.float32(0.75)
+
+
+@functools.cache
+def ceiling():
+    """A JAX array for an activation to close over, made only once a test runs."""
+    with jax.ensure_compile_time_eval():
+        return jnp.float32(0.75)
+
+
 ACTIVATIONS = {
     "tanh": (jnp.tanh, np.tanh),
     "relu6": (jax.nn.relu6, lambda z: np.clip(z, 0, 6)),
     "leaky": (lambda z: jnp.maximum(z, 0.1 * z), lambda z: np.maximum(z, 0.1 * z)),
-    "closure": (lambda z: jnp.minimum(CEILING, z), lambda z: np.minimum(0.75, z)),
+    "closure": (lambda z: jnp.minimum(ceiling(), z), lambda z: np.minimum(0.75, z)),
     "custom_vjp": (softsign, lambda z: z / (1 + np.abs(z))),
     "relu": (jax.nn.relu, lambda z: np.maximum(z, 0)),
 }
 
 
-@pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.parametrize(
+    ("version", "name"), sampled(VERSIONS, list(ACTIVATIONS), each=3), indirect=["version"]
+)
 def test_activations_and_nan_stays_in_its_channel(version, name):
     activation, reference = ACTIVATIONS[name]
     x, whh, h0 = inputs((2, 5, 6))

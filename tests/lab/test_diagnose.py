@@ -10,8 +10,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from indrnn_kernels import indrnn, indrnn_pallas
-from pallas_lab import accesses, diagnose
-from pallas_lab.boxes import Boxes, Cover, volume
+from pallas_lab import diagnose
+from pallas_lab.analysis import footprint
+from pallas_lab.analysis.boxes import Boxes, Cover, volume
 
 
 def kinds(f, *args, target="gpu"):
@@ -138,7 +139,7 @@ def test_what_cannot_be_analysed_is_never_called_sound(monkeypatch):
     (finding,) = diagnose(f, array(2, dtype=jnp.int32), array(16, 128), target="tpu")
     assert finding.kind == "unanalysed" and "`x`" in finding.message
 
-    monkeypatch.setattr(accesses, "MAX_ACCESSES", 1)
+    monkeypatch.setattr(footprint, "MAX_ACCESSES", 1)
     f, args, *_ = GALLERY["floor grid"]
     assert kinds(f, *args) == {"unanalysed", "gap"}
 
@@ -151,7 +152,7 @@ def test_every_kernel_of_a_function_is_examined():
 
 
 def test_bad_arguments():
-    with pytest.raises(ValueError, match="target must be 'gpu' or 'tpu', got 'cpu'"):
+    with pytest.raises(ValueError, match=r"target must be .*'gpu'.*'tpu'.*got 'cpu'"):
         diagnose(jnp.tanh, array(8), target="cpu")
     with pytest.raises(TypeError, match="f must be a function"):
         diagnose(np.ones(2))

@@ -6,6 +6,8 @@ import pytest
 import pallas_lab as lab
 from pallas_lab import display, learning, timing
 
+pytestmark = pytest.mark.once
+
 
 @pytest.fixture
 def bars(monkeypatch):

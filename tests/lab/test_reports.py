@@ -6,8 +6,9 @@ import jax.numpy as jnp
 import pytest
 
 from pallas_lab import compile_reports, reports
-from pallas_lab.compilers import MachineCode
+from pallas_lab.offline.machine_code import MachineCode
 
+pytestmark = pytest.mark.once
 VERSIONS = {"all XLA": jnp.abs, "pallas inside": jnp.abs}
 
 

@@ -6,7 +6,8 @@ from gallery import GALLERY, array, tiled
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_lab import calls, diagnose, display, expect_error, show_blocks, viewer
+from pallas_lab import diagnose, display, expect_error, show_blocks, viewer
+from pallas_lab.analysis.launches import find_calls
 
 
 @pytest.mark.parametrize(
@@ -33,7 +34,7 @@ def test_summary(name, line, capsys):
 
 def test_one_program_is_outlined_in_every_operand():
     f, args = tiled(source=lambda i, j: (1 - i, j))
-    (call,) = calls.find_calls(f, *args)
+    (call,) = find_calls(f, *args)
     figure = viewer.figure(call, viewer.views(call), viewer._number(call, (0, 1)))
     outlined = [
         [p.get_xy() for p in axes.patches if p.get_linewidth() == 2] for axes in figure.axes
@@ -43,7 +44,7 @@ def test_one_program_is_outlined_in_every_operand():
 
 def test_a_large_grid_is_one_image_and_still_counts_its_gap():
     f, args = tiled(shape=(4000, 4000), block=(8, 8), grid=(500, 499))
-    (call,) = calls.find_calls(f, *args)
+    (call,) = find_calls(f, *args)
     figure = viewer.figure(call, viewer.views(call))
     assert [(len(axes.images), len(axes.patches) < 5) for axes in figure.axes] == [(1, True)] * 2
     assert figure.axes[1].get_xlabel() == "gap: 32,000 elements"
@@ -101,7 +102,7 @@ def gather(order, x, scatter=False):
 def test_blocks_that_data_chooses(capsys):
     x, keys = jax.ShapeDtypeStruct((24, 128), "float32"), np.float32([5, 9, 1])
     f = jax.jit(lambda keys, x: gather(jnp.argsort(keys), x))
-    (call,) = calls.find_calls(f, keys, x)
+    (call,) = find_calls(f, keys, x)
     assert call.starts(call.operands[0])[:, 0].tolist() == [16, 0, 8]
     show_blocks(f, jax.ShapeDtypeStruct((3,), "float32"), x)
     assert "values are not given" in capsys.readouterr().out

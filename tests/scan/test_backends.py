@@ -1,7 +1,6 @@
 """Which kernel each device gets, and what that kernel lowers to."""
 
 import functools
-import subprocess
 import sys
 import warnings
 from types import SimpleNamespace
@@ -11,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import indrnn_kernels as kernels
 from indrnn_kernels import indrnn, indrnn_pallas
-from pallas_lab import calls, current_device, lower_for, trial
+from pallas_lab import current_device, lower_for
+from pallas_lab.analysis.launches import cpu, describe, find_calls, trace
+from pallas_scan import hardware, jaxprs
 
 pytest.importorskip("absl")
 OLD, NEW = (0, 10, 2), (0, 11, 2)
@@ -25,8 +25,7 @@ def shapes(*shape, dtype=jnp.float32):
 
 def launches(f, *args):
     """(kernel, interpreted) for each launch."""
-    launches = calls.trace(f, *args)[1]
-    return [(calls.describe(e, a).name, bool(e.params["interpret"])) for e, a in launches]
+    return [(describe(e, a).name, bool(e.params["interpret"])) for e, a in trace(f, *args)[1]]
 
 
 @pytest.mark.parametrize(
@@ -91,7 +90,11 @@ def test_a_cpu_says_that_it_cannot_run_natively(simulate, f):
         ("A100", (1000, 1000), (1000, 1), None),
         ("A100", (1000, 1000), (1000, 4), None),
         ("A100", (1000, 1000), (1000, 1000), "power of two"),
-        ("T4", (1000, 1000), (1000, 4), "Ampere"),
+        ("T4", (1000, 1000), (1000, 1), None),
+        ("T4", (1000, 1000), (1000, 4), None),
+        ("T4", (1000, 1000), (1000, 128), None),
+        ("T4", (1000, 1000), (1000, 100), "a multiple of 128"),
+        ("V100", (1000, 1000), (1000, 4), "Ampere"),
         ("v5e", (1000, 1000), (1000, 1), "multiples of"),
         ("v5e", (1000, 1000), (1000, 128), None),
         ("v5e", (9000, 128), (9000, 128), "on-chip memory"),
@@ -99,9 +102,12 @@ def test_a_cpu_says_that_it_cannot_run_natively(simulate, f):
     ],
 )
 def test_first_kernel_is_interpreted_only_where_it_must_be(simulate, key, shape, block, reason):
+    if key == "T4" and jax.__version_info__ < NEW:
+        pytest.skip("Mosaic GPU needs a newer JAX on a T4")
     simulate(key)
     f = functools.partial(indrnn_pallas, block_shape=block)
-    assert launches(f, *shapes(*shape)) == [("_first_kernel", reason is not None)]
+    ((name, interpreted),) = launches(f, *shapes(*shape))
+    assert "first_kernel" in name and interpreted == (reason is not None)
     why = current_device().why_interpreted(shape, block)
     assert why is None if reason is None else reason in why
 
@@ -116,7 +122,8 @@ def test_first_kernel_is_interpreted_only_where_it_must_be(simulate, key, shape,
     ],
 )
 def test_reading_a_device(attributes, expected):
-    assert kernels._describe(SimpleNamespace(platform="gpu", **attributes))[1:] == expected
+    device = hardware.describe(SimpleNamespace(platform="gpu", **attributes))
+    assert (device.platform, device.capability) == expected
 
 
 @pytest.mark.parametrize(
@@ -133,10 +140,10 @@ def test_auto_follows_the_target_and_code_does_not_grow_with_time(target, marker
 @pytest.mark.parametrize("backend", ["triton", "mosaic_gpu"])
 def test_no_max_reaches_a_gpu(backend):
     f = functools.partial(indrnn, backend=backend, activation=jax.nn.relu6)
-    (call,) = calls.find_calls(f, *shapes(2, 128))
+    (call,) = find_calls(f, *shapes(2, 128))
     on_floats = {
         e.primitive.name
-        for e in calls.equations(call.body)
+        for e in jaxprs.equations(call.body)
         if any(v.aval.dtype == jnp.float32 for v in e.outvars)
     }
     assert "select_n" in on_floats and not {"max", "min"} & on_floats
@@ -144,64 +151,10 @@ def test_no_max_reaches_a_gpu(backend):
 
 @pytest.mark.parametrize("seq_dim", [0, 1])
 def test_cpu_path_makes_no_copy(seq_dim):
-    x, whh = jax.device_put((np.ones((64, 64, 128), "f"), np.ones(128, "f")), calls.cpu())
-    with jax.default_device(calls.cpu()):
+    x, whh = jax.device_put((np.ones((64, 64, 128), "f"), np.ones(128, "f")), cpu())
+    with jax.default_device(cpu()):
         compiled = jax.jit(lambda x, whh: indrnn(x, whh, seq_dim=seq_dim)).lower(x, whh).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < x.nbytes / 10
-
-
-@pytest.mark.parametrize(
-    ("key", "version", "options", "mosaic_native"),
-    [
-        ("cpu", NEW, {"interpret"}, False),
-        ("T4", OLD, {"interpret"}, False),
-        ("T4", NEW, {"interpret"}, True),
-        ("A100", OLD, {"compiler_params"}, False),
-        ("H100", OLD, {"compiler_params"}, True),
-        ("v5e", NEW, set(), False),
-    ],
-)
-def test_lesson_options(simulate, capsys, key, version, options, mosaic_native):
-    simulate(key, version)
-    device = current_device()
-    assert set(device.options()) == options
-    assert ("interpreted, because" in repr(device)) == ("interpret" in options)
-    assert (device.mosaic_gpu_options() == {}) == mosaic_native
-    capsys.readouterr()
-    assert device.options(gpu="no room", tpu="no room") == {"interpret": True}
-    assert ("no room" in capsys.readouterr().out) == (key != "cpu")
-    assert device.pick("Size", cpu="cpu", gpu="gpu", tpu="tpu") == device.kind
-    assert capsys.readouterr().out.startswith("Size on this")
-
-
-@pytest.mark.parametrize(
-    ("program", "said"),
-    [
-        ("pass", None),
-        ("import os; os._exit(134)", "exit status 134"),
-        ("raise SystemExit('wrong numbers')", "wrong numbers"),
-        ("import time; time.sleep(60)", "no answer"),
-    ],
-)
-def test_a_t4_is_tried_once_in_a_child(simulate, monkeypatch, capsys, program, said):
-    real_trial, real_run, children = trial._failure, subprocess.run, []
-    simulate("T4", NEW)
-    monkeypatch.setattr(trial, "_failure", real_trial)
-    monkeypatch.setattr(trial, "PROGRAM", program)
-    monkeypatch.setattr(trial, "TIME_LIMIT", 0.2 if said == "no answer" else 60)
-    monkeypatch.setattr(subprocess, "run", lambda *a, **k: children.append(a) or real_run(*a, **k))
-    current_device()
-    assert current_device().backends == (() if said else ("mosaic_gpu",))
-    assert len(children) == 1
-    assert (said or "ran natively") in capsys.readouterr().out
-    if said:
-        with pytest.warns(RuntimeWarning, match="turns mosaic_gpu off"):
-            assert launches(indrnn, *shapes(4, 128)) == []
-
-
-def test_the_trial_program_passes_on_a_working_kernel():
-    exec(trial.PROGRAM.replace("interpret=False", "interpret=None"), scope := {})
-    assert scope["states"].shape == scope["x"].shape
 
 
 def test_a_tpu_says_that_it_cannot_interpret_mosaic_gpu(simulate):

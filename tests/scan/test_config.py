@@ -6,12 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from conftest import DEVICES
 
-import indrnn_kernels as kernels
 from indrnn_kernels import Config, indrnn
-from pallas_lab import autotune, calls, diagnose, indrnn_reference, tuning
+from pallas_lab import autotune, diagnose, indrnn_reference, tuning
+from pallas_lab.analysis.launches import cpu, find_calls
 from pallas_lab.reference import example
+from pallas_scan import dispatch
+from pallas_scan.backends import BACKENDS, candidates
+from pallas_scan.hardware import CPU, DEVICES
+from pallas_scan.plan import Plan
 
 pytest.importorskip("absl")
 
@@ -20,24 +23,42 @@ pytest.importorskip("absl")
     ("key", "backend", "shape", "dtype", "expected"),
     [
         # Few lanes: small programs on many cores, far ahead.
-        ("A100", "triton", (1, 1000, 1000), "float32", (1, 32, 32, 1, 0)),
-        ("H100", "mosaic_gpu", (1, 1000, 1000), "float32", (1, 128, 32, 0, 0)),
+        ("A100", "triton", (1, 1000, 1000), "float32", Config(rows=1, lanes=32, ahead=32, warps=1)),
+        ("H100", "mosaic_gpu", (1, 1000, 1000), "float32", Config(rows=1, lanes=128, ahead=32)),
         # The same problem fills a T4's bus, and not an H100's.
-        ("T4", "mosaic_gpu", (32, 1000, 128), "float32", (1, 128, 16, 0, 0)),
-        ("H100", "mosaic_gpu", (32, 1000, 128), "float32", (1, 128, 32, 0, 0)),
-        ("A100", "triton", (32, 2048, 2048), "bfloat16", (1, 256, 16, 4, 0)),
-        ("H100", "mosaic_gpu", (32, 2048, 2047), "bfloat16", (1, 128, 16, 0, 0)),
+        ("T4", "mosaic_gpu", (32, 1000, 128), "float32", Config(rows=1, lanes=128, ahead=16)),
+        ("H100", "mosaic_gpu", (32, 1000, 128), "float32", Config(rows=1, lanes=128, ahead=32)),
+        (
+            "A100",
+            "triton",
+            (32, 2048, 2048),
+            "bfloat16",
+            Config(rows=1, lanes=256, ahead=16, warps=4),
+        ),
+        ("H100", "mosaic_gpu", (32, 2048, 2047), "bfloat16", Config(rows=1, lanes=128, ahead=16)),
         # Narrow: several sequences to a program.
-        ("A100", "triton", (4096, 100, 16), "float32", (8, 16, 8, 4, 0)),
-        ("H100", "mosaic_gpu", (4096, 100, 24), "float32", (8, 16, 8, 0, 0)),
-        ("v5e", "mosaic_tpu", (32, 2048, 2048), "float32", (8, 512, 8, 0, 64)),
-        ("v5e", "mosaic_tpu", (1, 10**6, 128), "float32", (1, 128, 8, 0, 2048)),
-        ("cpu", "cpu", (12, 1000, 4), "float32", (6, 4, 0, 0, 0)),
+        ("A100", "triton", (4096, 100, 16), "float32", Config(rows=8, lanes=16, ahead=8, warps=4)),
+        ("H100", "mosaic_gpu", (4096, 100, 24), "float32", Config(rows=8, lanes=16, ahead=8)),
+        (
+            "v5e",
+            "mosaic_tpu",
+            (32, 2048, 2048),
+            "float32",
+            Config(rows=8, lanes=512, ahead=8, steps=64),
+        ),
+        (
+            "v5e",
+            "mosaic_tpu",
+            (1, 10**6, 128),
+            "float32",
+            Config(rows=8, lanes=128, ahead=8, steps=2048),
+        ),
+        ("cpu", "cpu", (12, 1000, 4), "float32", Config(rows=6, lanes=4)),
     ],
 )
 def test_the_default_follows_shape_dtype_and_device(key, backend, shape, dtype, expected):
-    plan = kernels._Plan(jax.nn.relu, 1, backend, False, DEVICES[key])
-    assert kernels._blocks(plan, shape, jnp.dtype(dtype)) == (expected, False)
+    plan = Plan(backend=BACKENDS[backend], device=DEVICES.get(key, CPU), time_axis=1)
+    assert dispatch.blocks(plan, shape, jnp.dtype(dtype)) == expected
 
 
 @pytest.mark.parametrize(
@@ -55,13 +76,13 @@ def test_a_config_changes_the_grid_and_not_the_result(backend, config, grid):
         pytest.skip("Mosaic GPU's interpreter does not run on a TPU")
     x, whh = example((11, 13, 20))
     f = functools.partial(indrnn, backend=backend, config=config)
-    assert [call.grid for call in calls.find_calls(f, x, whh)] == [grid]
+    assert [call.grid for call in find_calls(f, x, whh)] == [grid]
     np.testing.assert_allclose(f(x, whh), indrnn_reference(x, whh), 1e-5, 1e-5)
 
 
 @pytest.mark.parametrize("config", [Config(rows=5, lanes=7), Config(rows=1, lanes=1000)])
 def test_cpu_blocks_that_do_not_divide(config):
-    x, whh = jax.device_put(example((12, 2, 5, 20)), calls.cpu())
+    x, whh = jax.device_put(example((12, 2, 5, 20)), cpu())
     before = np.array(x)
     np.testing.assert_allclose(indrnn(x, whh, config=config), indrnn_reference(x, whh), 1e-5, 1e-5)
     np.testing.assert_array_equal(x, before)
@@ -140,9 +161,9 @@ def test_autotune_will_not_time_an_interpreter(simulate, capsys):
 
 @pytest.mark.parametrize("key", ["A100", "H100", "v5e"])
 def test_candidates_are_legal_distinct_and_start_with_the_default(key):
-    backend, shape = kernels._candidates(DEVICES[key])[0], (64, 2000, 1001)
-    plan = kernels._Plan(jax.nn.relu, 1, backend, False, DEVICES[key])
+    shape = (64, 2000, 1001)
+    plan = Plan(backend=candidates(DEVICES[key])[0], device=DEVICES[key], time_axis=1)
     configs = tuning.candidates(plan, shape, np.float32)
-    blocks = [kernels._blocks(plan._replace(config=c), shape, np.float32) for c in configs]
+    blocks = [dispatch.blocks(plan.replace(config=c), shape, np.float32) for c in configs]
     assert len(set(blocks)) == len(blocks) > 3
-    assert blocks[0] == kernels._blocks(plan, shape, np.float32)
+    assert blocks[0] == dispatch.blocks(plan, shape, np.float32)
