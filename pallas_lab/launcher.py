@@ -25,7 +25,7 @@ def pallas_call(
 
     def launch(*args: Any) -> Any:
         device = device_for(*args)
-        if interpret or device.kind == "cpu":
+        if device.kind == "cpu" or (interpret and not analysing.value):
             return interpreted()(*args)
         try:
             # For Mosaic GPU, this turns the grid and the BlockSpecs into plgpu.kernel and .at[].
@@ -48,6 +48,7 @@ def _interpreted(
 ) -> Callable[..., Any]:
     """The call as it was written. `route` tells the instruments what became of it."""
     if route:
+        interpret = True
         options = options | {"metadata": {**(options.get("metadata") or {}), ROUTE: route}}
     call = pl.pallas_call(kernel, out_shape, interpret=interpret or True, **options)
     if isinstance(interpret, bool | None):

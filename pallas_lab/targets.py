@@ -16,8 +16,10 @@ from pallas_scan.hardware import DEVICES, HOPPER, Device
 __all__ = ["lower_for"]
 
 
-def find_target(target: str) -> Device:
+def find_target(target: str | Device) -> Device:
     """The device for a name. "gpu" is an A100, or where JAX has no Triton an H100."""
+    if isinstance(target, Device):
+        return target
     gpu = DEVICES["H100" if BACKENDS["triton"].why_off() else "A100"]
     known = {"gpu": gpu, "tpu": DEVICES["v5e"]} | DEVICES
     if target not in known:
@@ -47,7 +49,7 @@ def simulate(target: str | Device) -> Iterator[None]:
     is committed to it, and what is done under `jax.default_device("cpu")`. No trial is
     started, and nothing lasts beyond the `with`.
     """
-    device = target if isinstance(target, Device) else find_target(target)
+    device = find_target(target)
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         ignore_triton_deprecation()
@@ -58,7 +60,7 @@ def simulate(target: str | Device) -> Iterator[None]:
         yield
 
 
-def lower_for(target: str, f: Callable[..., Any], *args: Any) -> jax.stages.Lowered:
+def lower_for(target: str | Device, f: Callable[..., Any], *args: Any) -> jax.stages.Lowered:
     """Translate `f(*args)` for "gpu", "tpu" or a named device, without running it.
 
     This is the first half of compiling. It raises what the device would for an

@@ -20,6 +20,9 @@ from pallas_lab import display, plots
 from pallas_lab.analysis.boxes import Boxes, Cover, volume
 from pallas_lab.analysis.footprint import Footprint, follow, in_array
 from pallas_lab.analysis.launches import Call, CannotTell, Operand, find_calls
+from pallas_lab.diagnosis.memory import tpu_clashes
+from pallas_lab.targets import find_target, simulate
+from pallas_scan.hardware import device_for
 
 __all__ = ["show_blocks"]
 
@@ -62,10 +65,10 @@ class View:
         )
 
 
-def _view(call: Call, index: int, footprint: Callable[[], Footprint]) -> View:
+def _view(call: Call, index: int, footprint: Callable[[], Footprint], on_tpu: bool) -> View:
     operand = call.operands[index]
     starts = call.starts(operand)
-    boxes = Boxes(np.arange(len(starts)), starts, starts + operand.block)
+    blocks = boxes = Boxes(np.arange(len(starts)), starts, starts + operand.block)
     shown = tuple(None if s else n for n, s in zip(operand.block, operand.squeezed, strict=True))
     caption = "whole array" if operand.block == operand.shape else f"blocks of {shown}"
     exact = True
@@ -82,7 +85,12 @@ def _view(call: Call, index: int, footprint: Callable[[], Footprint]) -> View:
     marks = {OVERHANG: boxes[boxes.leave(operand.shape) & ~outside], OUTSIDE: boxes[outside]}
     marks = {mark: found[_distinct(found)[0]] for mark, found in marks.items()}
     if operand.is_output and exact:
-        marks |= {GAP: cover.cells(cover.count == 0), COLLISION: cover.cells(cover.shared)}
+        shared = cover.shared
+        if on_tpu:  # Programs may take turns at a block.
+            clashing = blocks[np.concatenate(tpu_clashes(call, blocks))[:, 0]]
+            cover = Cover(boxes, operand.shape, clashing)
+            shared = cover.shared & (Cover(clashing, operand.shape, boxes).count > 0)
+        marks |= {GAP: cover.cells(cover.count == 0), COLLISION: cover.cells(shared)}
     return View(operand, caption, boxes, cover, {m: b for m, b in marks.items() if len(b)})
 
 
@@ -95,9 +103,9 @@ def _distinct(boxes: Boxes) -> tuple[np.ndarray, np.ndarray]:
     return first, which
 
 
-def views(call: Call) -> list[View]:
+def views(call: Call, *, on_tpu: bool = False) -> list[View]:
     footprint = functools.cache(lambda: follow(call))
-    return [_view(call, index, footprint) for index in range(len(call.operands))]
+    return [_view(call, index, footprint, on_tpu) for index in range(len(call.operands))]
 
 
 def _tint(call: Call, programs: np.ndarray, chosen: int | None) -> np.ndarray:
@@ -296,9 +304,9 @@ def _number(call: Call, program: int | Sequence[int] | None) -> int | None:
         ) from None
 
 
-def _show(call: Call, program: int | Sequence[int] | None) -> None:
+def _show(call: Call, program: int | Sequence[int] | None, on_tpu: bool) -> None:
     try:
-        seen, chosen = views(call), _number(call, program)
+        seen, chosen = views(call, on_tpu=on_tpu), _number(call, program)
         if not len(call.programs) or not all(math.prod(view.operand.shape) for view in seen):
             raise CannotTell("its grid or one of its arrays is empty")
     except CannotTell as reason:
@@ -316,8 +324,25 @@ def _show(call: Call, program: int | Sequence[int] | None) -> None:
         )
 
 
+def _calls(f: Callable[..., Any], args: Any, target: str | None) -> list[tuple[Call, bool]]:
+    """Each kernel, and whether it is to be judged by a TPU's rules."""
+    if target is not None:
+        with simulate(target):
+            return [(call, find_target(target).kind == "tpu") for call in find_calls(f, *args)]
+    try:
+        calls = find_calls(f, *args)
+    except (ValueError, NotImplementedError) as error:
+        if "TPU device kind" not in str(error):
+            raise
+        return _calls(f, args, "tpu")  # It asks which TPU it is on.
+    return [(call, call.is_for_a_tpu or device_for().kind == "tpu") for call in calls]
+
+
 def show_blocks(
-    f: Callable[..., Any], *args: Any, program: int | Sequence[int] | None = None
+    f: Callable[..., Any],
+    *args: Any,
+    program: int | Sequence[int] | None = None,
+    target: str | None = None,
 ) -> None:
     """Draw each array of every kernel in `f(*args)`, coloured by the program that gets it.
 
@@ -327,6 +352,9 @@ def show_blocks(
     prefetched scalars come from. Gaps, overhang and collisions are marked. `program`
     highlights one position in the grid, and in a live notebook a slider steps through
     them all. A terminal gets a summary in words.
+
+    `target` is as for `diagnose`. On a TPU, programs that take turns at a block do not
+    collide. The default is this device, or a TPU for a kernel that is plainly written for one.
     """
-    for call in find_calls(f, *args):
-        _show(call, program)
+    for call, on_tpu in _calls(f, args, target):
+        _show(call, program, on_tpu)

@@ -30,6 +30,32 @@ def gpu_interpreter(**options: Any) -> Any:
     return module.InterpretGPUParams(**options)
 
 
+def scan_inputs(params: Any, inputs: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+    """The inputs of a `scan` operation, as its constants, its carry and its rows."""
+    if "ft_in" in params:
+        consts, carry, rows = params["ft_in"].update(inputs).unpack()
+    else:
+        a, b = params["num_consts"], params["num_consts"] + params["num_carry"]
+        consts, carry, rows = inputs[:a], inputs[a:b], inputs[b:]
+    return list(consts), list(carry), list(rows)
+
+
+def _prefers_mosaic_gpu() -> Any:
+    config = importlib.import_module("jax._src.config")
+    return getattr(config, "jax_pallas_use_mosaic_gpu", None) if jax_is_before(0, 11) else None
+
+
+def default_gpu_backend() -> str:
+    """Where this JAX sends a `pallas_call` that has no `compiler_params`."""
+    return "mosaic_gpu" if getattr(_prefers_mosaic_gpu(), "value", False) else "triton"
+
+
+def triton_by_default() -> contextlib.AbstractContextManager[Any]:
+    """A context in which that is Triton, as it is from JAX 0.11 on."""
+    setting = _prefers_mosaic_gpu()
+    return setting(False) if setting is not None else contextlib.nullcontext()
+
+
 def as_program(
     indices: Sequence[Any], grid: Sequence[int]
 ) -> contextlib.AbstractContextManager[Any]:

@@ -20,6 +20,7 @@ GRID_AXIS_LIMIT = 65_535  # CUDA's cap on every axis of a grid but one.
 AMPERE, HOPPER = (8, 0), (9, 0)  # Compute capabilities.
 
 TPU_TILE = SUBLANES, LANES = (8, 128)  # The height and width of a TPU vector.
+SMEM_BYTES = 2**20  # A TPU's scalar memory.
 VMEM_BUDGET = 14 * 2**20  # Of the 16 MiB that a v5e gives a kernel.
 
 

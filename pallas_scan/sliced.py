@@ -22,7 +22,7 @@ from pallas_scan.hardware import AMPERE, GRID_AXIS_LIMIT, WARPGROUP, Device
 from pallas_scan.plan import Refused
 
 _TRANSLATED = {"grid", "in_specs", "out_specs", "compiler_params", "name", "debug", "metadata"}
-_MAXIMA = ("max", "min", "clamp", "reduce_max", "reduce_min")
+MAXIMA = ("max", "min", "clamp", "reduce_max", "reduce_min")
 
 
 def _block_of(ref: Ref, spec: Any, program: Sequence[jax.Array]) -> Ref:
@@ -88,7 +88,7 @@ def _faults_of_blocks(layout: Any) -> Iterator[str]:
             yield f"Mosaic GPU has no masks, and blocks of {block} hang over an array of {shape}"
 
 
-def faults_of_body(device: Device, body: Any) -> Iterator[str]:
+def faults_of_body(body: Any) -> Iterator[str]:
     """The rules of Mosaic GPU that a kernel's jaxpr breaks, where it gives no layouts.
 
     Lowering finds most of them too, but it names no rule, and can search for a minute first.
@@ -104,8 +104,6 @@ def faults_of_body(device: Device, body: Any) -> Iterator[str]:
             yield f"Mosaic GPU loads one number or a multiple of {WARPGROUP}, not shape {shape}"
         elif name.startswith("reduce_") and shape and jaxprs.mixes_elements(name):
             yield "Mosaic GPU reduces a whole value to one number, and not one axis of it"
-        elif name in _MAXIMA and lacks_maximum(device, result):
-            yield f"{device.name} has no floating-point `max` or `min` (`jnp.where` will do)"
 
 
 def lacks_maximum(device: Device, aval: Any) -> bool:
@@ -132,13 +130,15 @@ def pallas_call(
     traced = jax.make_jaxpr(pl.pallas_call(kernel, out_shape, **quiet, interpret=True))(*shapes)
     (call,) = (e for e in jaxprs.equations(traced.jaxpr) if e.primitive.name == "pallas_call")
     body, layout = call.params["jaxpr"], call.params["grid_mapping"]
-    for fault in (*_faults_of_blocks(layout), *faults_of_body(device, body)):
+    for fault in (*_faults_of_blocks(layout), *faults_of_body(body)):
         raise Refused(fault)
+    maxima = [e for e in jaxprs.equations(body) if e.primitive.name in MAXIMA]
+    if any(lacks_maximum(device, equation.outvars[0].aval) for equation in maxima):
+        raise Refused(f"{device.name} has no floating-point `max` or `min` (`jnp.where` will do)")
 
     # Its two lowerings accept different bodies. The newer takes every maximum as a float's.
     lowerings = [plgpu.LoweringSemantics.Warpgroup, plgpu.LoweringSemantics.Lane]
-    names = {equation.primitive.name for equation in jaxprs.equations(body)}
-    if device.capability < AMPERE and names & {"reduce_max", "reduce_min"}:
+    if device.capability < AMPERE and any(e.primitive.name.startswith("reduce_") for e in maxima):
         del lowerings[0]
     tries = [asked] if asked else [plgpu.CompilerParams(lowering_semantics=x) for x in lowerings]
     name, errors = options.get("name") or body.debug_info.func_name, []

@@ -22,8 +22,10 @@ from jax.experimental import pallas as pl
 
 from pallas_lab.analysis import prefetch
 from pallas_lab.analysis.boxes import Boxes
-from pallas_lab.analysis.launches import Call, CannotTell, Operand, cpu
+from pallas_lab.analysis.launches import Call, CannotTell, Operand, cpu, whole
+from pallas_lab.analysis.tracing import is_plain_jax
 from pallas_scan import jaxprs
+from pallas_scan.compat import scan_inputs
 
 MAX_ACCESSES = 2**23
 UNKNOWN: Any = object()
@@ -49,11 +51,13 @@ class Access:
     atomic: bool
     certain: bool  # False under a condition or mask that depends on data.
     dynamic: tuple[bool, ...]  # Per axis: whether the index is computed at run time.
+    leaves_garbage: bool  # A masked load with no `other`.
     local: Boxes  # In the coordinates of the block, and in order within a program.
 
 
 @dataclasses.dataclass(frozen=True)
 class Footprint:
+    refs: list[Operand]  # The operands, and then all scratch memory. `Access.operand` counts these.
     accesses: list[Access]
     opaque: dict[int, str]  # Operands that are also used in a way we cannot follow, and how.
     opaque_writes: set[int]
@@ -76,6 +80,7 @@ class _Site:
     primitive: str
     certain: bool
     dynamic: tuple[bool, ...]
+    leaves_garbage: bool
 
 
 @jax.tree_util.register_dataclass
@@ -149,6 +154,18 @@ class _Walk:
         self.call, self.max_turns, self.by_element = call, max_turns, by_element
         self.opaque: dict[int, str] = {}
         self.opaque_writes: set[int] = set()
+        self.refs = [*call.operands, *call.scratch]
+        self._scoped: dict[Any, int] = {}
+
+    def _scratch(self, variable: Any) -> Any:
+        """The Ref that `run_scoped` makes. A loop may bring us to the same one again."""
+        if variable not in self._scoped:
+            self._scoped[variable] = len(self.refs)
+            self.refs.append(whole("scratch", False, variable))
+        return self._ref(self._scoped[variable])
+
+    def _ref(self, index: int) -> Any:
+        return _Ref(index) if self.refs[index].holds_numbers else UNKNOWN
 
     def program(self, ids: jax.Array) -> tuple[list[_Record], jax.Array]:
         self.ids = ids
@@ -156,8 +173,8 @@ class _Walk:
         refs = [UNKNOWN] * len(body.invars)
         for i, table in enumerate(call.tables or ()):
             refs[i] = _Table(table) if _is_index(table) else UNKNOWN
-        for i in range(len(call.operands)):
-            refs[call.first_ref + i] = _Ref(i)
+        for i in range(len(refs) - call.first_ref):
+            refs[call.first_ref + i] = self._ref(i)
         _, records, cut_short = self.jaxpr(body, refs, True, True)
         return records, cut_short
 
@@ -188,8 +205,10 @@ class _Walk:
         if name in ("scan", "while", "cond"):
             return getattr(self, f"_{name}")(params, inputs, active, certain)
         if name == "run_scoped":
-            scratch = len(params["jaxpr"].constvars) + len(params["jaxpr"].invars) - len(inputs)
-            return self.jaxpr(params["jaxpr"], inputs + [UNKNOWN] * scratch, active, certain)
+            scoped = [*params["jaxpr"].constvars, *params["jaxpr"].invars][len(inputs) :]
+            return self.jaxpr(
+                params["jaxpr"], [*inputs, *map(self._scratch, scoped)], active, certain
+            )
         if name in jaxprs.CALLS:
             return self.jaxpr(jaxprs.called(equation)[0], inputs, active, certain)
         if name == "get" and isinstance(inputs[0], _Table) and all(map(_known, inputs[1:])):
@@ -220,23 +239,26 @@ class _Walk:
             return None
         if name == "broadcasted_iota":
             return [lax.broadcasted_iota(params["dtype"], params["shape"], params["dimension"])]
-        if not hasattr(lax, f"{name}_p"):
+        if not is_plain_jax(equation):
             return None  # An operation that only a kernel compiler knows.
         return list(jaxprs.bind(equation, inputs))
 
     def _access(
         self, name: str, params: Any, inputs: list[Any], active: Any, certain: bool
     ) -> _Record:
-        mask = None
+        mask, garbage = None, False
         if "args_tree" in params:
             ref, indexers, third, fourth = params["args_tree"].unflatten(inputs)
             mask = third if name == "masked_load" else fourth
+            garbage = name == "masked_load" and mask is not None and fourth is None
         else:
             ref, indexers = inputs[0], params["tree"].unflatten(inputs[1 + (name != "get") :])
         if mask is UNKNOWN:
             mask, certain = None, False
-        start, stride, size = _select(self.call.operands[ref.operand], indexers)
-        site = _Site(ref.operand, name, certain, tuple(isinstance(s, jax.Array) for s in start))
+        start, stride, size = _select(self.refs[ref.operand], indexers)
+        site = _Site(
+            ref.operand, name, certain, tuple(isinstance(s, jax.Array) for s in start), garbage
+        )
         scattered = any(s != 1 for s in stride) or any(jnp.ndim(s) for s in start)
         if not start or (mask is None and not scattered):
             low = jnp.array(start, jnp.int32)
@@ -283,11 +305,7 @@ class _Walk:
         return [tracked.get(i, UNKNOWN) for i in range(len(carry))], records, jnp.any(cut)
 
     def _scan(self, params: Any, inputs: list[Any], active: Any, certain: bool) -> Any:
-        if "ft_in" in params:
-            consts, carry, rows = map(list, params["ft_in"].update(inputs).unpack())
-        else:
-            a, b = params["num_consts"], params["num_consts"] + params["num_carry"]
-            consts, carry, rows = inputs[:a], inputs[a:b], inputs[b:]
+        consts, carry, rows = scan_inputs(params, inputs)
 
         def turn(carry: list[Any]) -> Any:
             return self.jaxpr(
@@ -378,10 +396,18 @@ def follow(call: Call) -> Footprint:
         atomic = site.primitive == "atomic_rmw"
         accesses.append(
             Access(
-                site.operand, *_EFFECTS[site.primitive], atomic, site.certain, site.dynamic, local
+                site.operand,
+                *_EFFECTS[site.primitive],
+                atomic,
+                site.certain,
+                site.dynamic,
+                site.leaves_garbage,
+                local,
             )
         )
-    return Footprint(accesses, walk.opaque, walk.opaque_writes, _pointwise(call.body, set()))
+    return Footprint(
+        walk.refs, accesses, walk.opaque, walk.opaque_writes, _pointwise(call.body, set())
+    )
 
 
 def in_array(accesses: Sequence[Access], starts: np.ndarray) -> Boxes:

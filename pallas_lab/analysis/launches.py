@@ -48,6 +48,16 @@ class Operand:
         return tuple(n for n, gone in zip(self.block, self.squeezed, strict=True) if not gone)
 
     @property
+    def holds_numbers(self) -> bool:
+        """False for a semaphore or a barrier."""
+        return isinstance(self.dtype, np.dtype)
+
+    @property
+    def is_copied(self) -> bool:
+        """Whether a TPU moves its blocks to and from local memory."""
+        return self.mapping is not None and self.memory_space not in ("any", "hbm")
+
+    @property
     def is_whole(self) -> bool:
         return self.ref_shape == tuple(
             n for n, gone in zip(self.shape, self.squeezed, strict=True) if not gone
@@ -72,10 +82,25 @@ class Call:
         return self.equation.primitive.name == "pallas_call"
 
     @property
-    def starts_filled(self) -> set[int]:
-        """The outputs that begin as a copy of an input, by `input_output_aliases`."""
+    def aliases(self) -> dict[int, int]:
+        """For each output in `input_output_aliases`, the input whose memory it shares."""
         inputs = sum(not operand.is_output for operand in self.operands)
-        return {inputs + i for i in dict(self.equation.params["input_output_aliases"]).values()}
+        pairs = dict(self.equation.params["input_output_aliases"]).items()
+        return {inputs + output: given - self.first_ref for given, output in pairs}
+
+    @property
+    def is_for_a_tpu(self) -> bool:
+        """Whether it has a TPU's parameters, scratch memory or prefetched scalars."""
+        params = type(self.equation.params["compiler_params"]).__module__
+        spaces = {ref.memory_space for ref in (*self.operands, *self.scratch)}
+        return bool(self.first_ref or "vmem" in spaces or ".mosaic." in params)
+
+    @property
+    def depends_on_values(self) -> bool:
+        """Whether the values of the arguments, and not only their shapes, chose the blocks."""
+        layout = self.equation.params.get("grid_mapping")
+        indices = any(table.dtype.kind in "biu" for table in self.tables or ())
+        return indices or bool(layout and layout.num_dynamic_grid_bounds)
 
     @property
     def parallel_axes(self) -> list[int]:
@@ -88,8 +113,12 @@ class Call:
     @property
     def scratch(self) -> list[Operand]:
         """The buffers that the kernel asks for besides its operands."""
-        refs = self.body.invars[self.first_ref + len(self.operands) :]
-        return [_whole("scratch", False, ref) for ref in refs]
+        first = self.first_ref + len(self.operands)
+        names = dict(enumerate(_given_names(self.body)))
+        return [
+            whole(names.get(i) or "scratch", False, ref)
+            for i, ref in enumerate(self.body.invars[first:], first)
+        ]
 
     def native(self, compiler_params: Any) -> tuple[Callable[..., Any], list[Any]]:
         """The same launch without `interpret`, and the shapes of its arguments."""
@@ -102,7 +131,7 @@ class Call:
     def programs(self) -> np.ndarray:
         """The grid coordinates of every program, one row each."""
         if not all(isinstance(n, int) for n in self.grid):
-            raise CannotTell("the size of the grid is computed at run time")
+            raise CannotTell("the size of the grid is computed from values that are not given")
         if (count := math.prod(self.grid)) > MAX_PROGRAMS:
             raise CannotTell(f"the grid has {count:,} programs, and the limit is {MAX_PROGRAMS:,}")
         return np.indices(self.grid, np.int32).reshape(len(self.grid), count).T
@@ -160,23 +189,26 @@ def cpu() -> Any:
         return None
 
 
+def _given_names(body: Any) -> list[str]:
+    """The kernel's own name for each Ref, or "" where it has none."""
+    names = body.debug_info.arg_names or ()
+    names = [re.sub(r".*\['(\w+)'\]$", r"\1", name) for name in names]  # From a dict of Refs.
+    return [name if name.isidentifier() else "" for name in names]
+
+
 def _names(body: Any, inputs: int, outputs: int, skip: int = 0) -> list[str]:
-    """The kernel's own names for its Refs, where it has any."""
-    given = list(body.debug_info.arg_names or ())[skip:]
-    given = [re.sub(r".*\['(\w+)'\]$", r"\1", name) for name in given]  # From a dict of Refs.
+    given = dict(enumerate(_given_names(body)[skip:]))
     plain = [f"input {i}" for i in range(inputs)]
     plain += [f"output {i}" if outputs > 1 else "output" for i in range(outputs)]
-    return [
-        given[i] if i < len(given) and given[i].isidentifier() else name
-        for i, name in enumerate(plain)
-    ]
+    return [given.get(i) or name for i, name in enumerate(plain)]
 
 
 def _space(ref: Any) -> str:
     return str(getattr(ref.aval, "memory_space", None)).lower()
 
 
-def _whole(name: str, is_output: bool, ref: Any) -> Operand:
+def whole(name: str, is_output: bool, ref: Any) -> Operand:
+    """The operand for a Ref that no BlockSpec cuts."""
     shape = ref.aval.shape
     return Operand(
         name, is_output, shape, ref.aval.dtype, shape, (False,) * len(shape), _space(ref)
@@ -212,15 +244,29 @@ def _mesh_kernel(equation: Any) -> Call:
     (body,), (mesh,) = equation.params["jaxprs"], equation.params["meshes"]
     inputs, outputs = len(equation.invars), len(equation.outvars)
     names = _names(body, inputs, outputs)
-    operands = tuple(_whole(name, i >= inputs, body.invars[i]) for i, name in enumerate(names))
+    operands = tuple(whole(name, i >= inputs, body.invars[i]) for i, name in enumerate(names))
     axes = {name: axis for axis, name in enumerate(mesh.shape)}
-    return Call(equation, equation.params["name"], body, tuple(mesh.shape.values()), axes, operands)
+    name = equation.params["name"] or body.debug_info.func_name
+    return Call(equation, name, body, tuple(mesh.shape.values()), axes, operands)
 
 
 def describe(equation: Any, inputs: Sequence[prefetch.Lazy]) -> Call:
     if equation.primitive.name != "pallas_call":
         return _mesh_kernel(equation)
-    return dataclasses.replace(_pallas_call(equation), tables=prefetch.prefetched(equation, inputs))
+    call, layout = _pallas_call(equation), equation.params["grid_mapping"]
+    computed = layout.num_dynamic_grid_bounds
+    sizes = iter(prefetch.values(inputs[:computed]) or ())
+    grid = tuple(n if isinstance(n, int) else next(sizes, n) for n in call.grid)
+    return dataclasses.replace(
+        call,
+        grid=tuple(int(n) if isinstance(n, np.ndarray) else n for n in grid),
+        tables=prefetch.values(inputs[computed : computed + layout.num_index_operands]),
+    )
+
+
+def check_function(f: object) -> None:
+    if not callable(f):
+        raise TypeError(f"f must be a function that calls a kernel, got {type(f).__name__}.")
 
 
 def trace(f: Callable[..., Any], *args: Any) -> tuple[Any, list[Any]]:
@@ -228,8 +274,7 @@ def trace(f: Callable[..., Any], *args: Any) -> tuple[Any, list[Any]]:
 
     Arguments that are not arrays stay Python values.
     """
-    if not callable(f):
-        raise TypeError(f"f must be a function that calls a kernel, got {type(f).__name__}.")
+    check_function(f)
     leaves, tree = jax.tree.flatten(args)
     arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, _ARRAYS)}
 

@@ -9,9 +9,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.extend.core as jex
 import jax.numpy as jnp
+import numpy as np
 
 from pallas_lab.analysis.tracing import equations, inner_jaxprs, is_launch
 from pallas_scan import jaxprs
@@ -71,13 +71,10 @@ def launches(
     return found
 
 
-def prefetched(equation: Any, inputs: Sequence[Lazy]) -> tuple[Any, ...] | None:
-    """A kernel's prefetched arrays, or None if they cannot be known."""
-    layout = equation.params.get("grid_mapping")
-    if layout is None or layout.num_dynamic_grid_bounds:
-        return None
+def values(inputs: Sequence[Lazy]) -> tuple[Any, ...] | None:
+    """Some of a kernel's inputs, or None if they cannot be known."""
     try:
-        return tuple(jax.device_get(value()) for value in inputs[: layout.num_index_operands])
+        return tuple(np.asarray(value()) for value in inputs)
     except Unknown:
         return None
 

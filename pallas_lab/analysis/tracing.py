@@ -18,6 +18,12 @@ def is_launch(equation: Any) -> bool:
     return equation.primitive.name in ("pallas_call", "mpmd_map", "core_map")
 
 
+def is_plain_jax(equation: Any) -> bool:
+    """False for an operation that only a kernel compiler knows."""
+    name = equation.primitive.name
+    return hasattr(jax.lax, f"{name}_p") or name in ("broadcast_to", "add_any")
+
+
 def inner_jaxprs(equation: Any) -> list[Any]:
     """The jaxprs inside an operation. Of `where_it_runs`, only the one for the device."""
     if not (platforms := equation.params.get("branches_platforms")):

@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Any
 
 from pallas_lab.analysis.footprint import follow
-from pallas_lab.analysis.launches import CannotTell, describe, trace
-from pallas_lab.diagnosis import hardware, memory
-from pallas_lab.diagnosis.findings import Finding, Findings, unanalysed
-from pallas_lab.targets import simulate
+from pallas_lab.analysis.launches import CannotTell, check_function, describe, trace
+from pallas_lab.diagnosis import flow, gpu, memory, mistakes, tpu
+from pallas_lab.diagnosis.findings import Finding, Findings, unanalysed, without_repeats
+from pallas_lab.targets import find_target, simulate
+from pallas_scan.hardware import DEVICES, Device
 
 __all__ = ["diagnose"]
 
-_CAPTURED = Finding(
-    "unsupported",
-    "The kernel or an index map uses an array from the enclosing function. A kernel can reach "
-    "only its Refs: pass the array as one more input, with a BlockSpec of its own.",
-)
 
-
-def _examine(launch: Any, on_tpu: bool) -> Iterator[Finding]:
+def _examine(launch: Any, device: Device, mosaic_gpu_device: Device) -> Iterator[Finding]:
     try:
         call = describe(*launch)
         if not len(call.programs):
@@ -29,43 +25,69 @@ def _examine(launch: Any, on_tpu: bool) -> Iterator[Finding]:
     except CannotTell as reason:
         yield unanalysed("a kernel", reason)
         return
-    footprint = None
+    footprint, on_tpu = None, device.kind == "tpu"
     try:
         footprint = follow(call)
     except CannotTell as reason:
         yield unanalysed(f"the loads and stores of `{call.name}`", reason)
-    yield from memory.examine(call, footprint, on_tpu)
-    yield from hardware.examine(call, footprint, on_tpu)
-    if call.tables and any(table.dtype.kind in "biu" for table in call.tables):
-        why = "it was followed for these values of its prefetched scalars only"
+    backend = "mosaic_tpu" if on_tpu else gpu.backend_for(call)
+    faults = list(memory.examine(call, footprint, backend))
+    yield from (finding for _, finding in faults)
+    if footprint and not any(finding.kind == "out_of_bounds" for _, finding in faults):
+        gaps = {name for name, finding in faults if finding.kind == "gap"}
+        doubted = any(finding.kind == "unanalysed" for _, finding in faults)
+        leaks = flow.examine(call, footprint, on_tpu, gaps)
+        yield from (leak for leak in leaks if not (doubted and leak.kind == "unanalysed"))
+    if on_tpu:
+        yield from tpu.examine(call, footprint, device)
+    else:
+        yield from gpu.examine(
+            call, mosaic_gpu_device if backend == "mosaic_gpu" else device, backend
+        )
+    if call.depends_on_values:
+        why = "it was followed for these values of its grid and prefetched scalars only"
         yield unanalysed(f"`{call.name}` on other data", why)
 
 
-def diagnose(f: Callable[..., Any], *args: Any, target: Literal["gpu", "tpu"] = "gpu") -> Findings:
+def _launches(
+    f: Callable[..., Any], args: Any, device: Device, mosaic_gpu_device: Device
+) -> list[Any]:
+    """Mosaic GPU traces its pipelines for one architecture, so ask for the one to be judged."""
+    if device != mosaic_gpu_device:
+        with contextlib.suppress(Exception), simulate(device):  # The error will come again.
+            launches = trace(f, *args)[1]
+            if not any(gpu.is_mosaic(equation) for equation, _ in launches):
+                return launches
+    with simulate(mosaic_gpu_device):
+        return trace(f, *args)[1]
+
+
+def diagnose(f: Callable[..., Any], *args: Any, target: str = "gpu") -> Findings:
     """List what is wrong with the kernels in `f(*args)` on the target. Empty means sound.
 
-        for finding in diagnose(add, x, y, target="tpu"):
+        for finding in diagnose(add, x, y, target="T4"):
             print(finding.kind, finding.message)
+
+    The target is "T4", "L4", "A100", "H100", "v5e" or "v6e". "tpu" is a v5e, and "gpu" is
+    an A100 for Triton and an H100 for Mosaic GPU.
 
     Nothing is run, and `interpret=` is ignored. The verdict holds for arguments of
     these shapes, and says nothing of whether the arithmetic is what you meant. What
     cannot be checked comes back as a finding of kind "unanalysed".
     """
-    if target not in ("gpu", "tpu"):
-        raise ValueError(f"target must be 'gpu' or 'tpu', got {target!r}.")
-    title = f"a {target.upper()}"
+    device = find_target(target)
+    check_function(f)
+    title = device.name if target in DEVICES else f"a {target.upper()}"
+    mosaic_gpu_device = DEVICES["H100"] if target == "gpu" else device
     try:
-        with simulate(target):
-            launches = trace(f, *args)[1]
-    except ValueError as error:
-        if "capture" not in str(error):
-            raise
-        return Findings([_CAPTURED], title)
+        launches = _launches(f, args, device, mosaic_gpu_device)
+    except Exception as error:
+        return Findings([Finding("unsupported", mistakes.explain(error))], title)
     if not launches:
         return Findings([unanalysed("the function", "it launches no Pallas kernel")], title)
     findings = []
     for number, launch in enumerate(launches, 1):
-        which = f"Kernel {number} of {len(launches)}: " * (len(launches) > 1)
-        found = _examine(launch, target == "tpu")
+        which = f"Kernel {number} of {len(launches)}: " if len(launches) > 1 else ""
+        found = _examine(launch, device, mosaic_gpu_device)
         findings += [dataclasses.replace(x, message=which + x.message) for x in found]
-    return Findings(findings, title)
+    return Findings(without_repeats(findings), title)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 import textwrap
 from collections.abc import Iterable
 from typing import Literal
@@ -24,6 +25,18 @@ class Finding:
 
 def unanalysed(what: str, reason: object) -> Finding:
     return Finding("unanalysed", f"Could not check {what}: {reason}. It may be right or wrong.")
+
+
+def without_repeats(findings: Iterable[Finding]) -> list[Finding]:
+    """Each finding once, with its own first sentence and only the advice that is new."""
+    said: set[str] = set()
+    kept = []
+    for finding in dict.fromkeys(findings):
+        first, *rest = re.split(r"(?<=\.) (?=[A-Z`])", finding.message)
+        new = [sentence for sentence in rest if sentence not in said]
+        said.update(rest)
+        kept.append(Finding(finding.kind, " ".join([first, *new])))
+    return kept
 
 
 class Findings(list[Finding]):

@@ -9,11 +9,26 @@ import numpy as np
 
 from pallas_lab.analysis.boxes import Boxes, Cover, region, volume
 from pallas_lab.analysis.footprint import Access, Footprint, in_array
-from pallas_lab.analysis.launches import Call, CannotTell
+from pallas_lab.analysis.launches import Call, CannotTell, Operand
 from pallas_lab.diagnosis.findings import Finding, unanalysed
+
+_OVERHANG = {
+    "triton": "Before JAX 0.12, Triton then touches the next row or another array. Pad the array "
+    "to whole blocks, or pass `mask=` to `pltriton.load` (with `other=`) and `pltriton.store`.",
+    "mosaic_gpu": "Mosaic GPU has no masks, so pad the array to whole blocks.",
+}
+
+_CLASHES = (
+    "They differ on a parallel grid axis, so two cores may hold it at once. Mark that axis "
+    '`"arbitrary"` in `dimension_semantics`, or give each its own block.',
+    "Other blocks come between them, and a TPU does not reload an output block that it has left. "
+    "Put the axis that you accumulate over last in the grid.",
+)
 
 
 def name_programs(call: Call, programs: Sequence[int] | np.ndarray) -> str:
+    if not call.grid:
+        return "the only program"
     distinct = np.unique(programs)
     names = [call.label(program) for program in distinct[:3]]
     if len(distinct) == 1:
@@ -31,7 +46,8 @@ def _overlap_is_harmless(call: Call, footprint: Footprint) -> bool:
     """
     if call.has_blocks or not footprint.pointwise or footprint.opaque:
         return False
-    if any(a.reads and call.operands[a.operand].is_output for a in footprint.accesses):
+    inputs = [i for i, operand in enumerate(call.operands) if not operand.is_output]
+    if call.aliases or any(a.reads and a.operand not in inputs for a in footprint.accesses):
         return False
     count = len(call.programs)
     live = [access for access in footprint.accesses if len(access.local)]
@@ -59,12 +75,44 @@ def _overlap_is_harmless(call: Call, footprint: Footprint) -> bool:
     return True
 
 
+def tpu_clashes(call: Call, blocks: Boxes) -> tuple[np.ndarray, np.ndarray]:
+    """Pairs of rows that share a block across a parallel axis, and pairs that come back to one.
+
+    Any other sharing is a TPU's way to accumulate.
+    """
+    _, which = np.unique(blocks.low, axis=0, return_inverse=True)
+    order = np.argsort(which, kind="stable")
+    pairs = np.c_[order[:-1], order[1:]][which[order][1:] == which[order][:-1]]
+    ids = call.programs[blocks.program][:, call.parallel_axes]
+    across = (ids[pairs[:, 0]] != ids[pairs[:, 1]]).any(axis=1)
+    return pairs[across], pairs[~across & (pairs[:, 1] - pairs[:, 0] > 1)]
+
+
+def _why_astray(operand: Operand, starts: np.ndarray) -> str:
+    """The likeliest mistake in an index map that leaves its array."""
+    axis = int(((starts < 0) | (starts >= operand.shape)).any(axis=0).argmax())
+    size, length = operand.block[axis], operand.shape[axis]
+    indices, blocks = starts[:, axis] // size, -(-length // size)
+    if size > 1 and not (indices % size).any():
+        return (
+            "An index map returns block indices, which Pallas multiplies by the block shape: "
+            "return `i`, not `i * size`."
+        )
+    if blocks == 1:
+        return f"Axis {axis} of that array holds only one block, so the map must return 0 there."
+    return (
+        f"Axis {axis} of that array holds blocks 0 to {blocks - 1}, and the map returns "
+        f"{indices.min()} to {indices.max()}. Check the map, and keep the grid to "
+        "`pl.cdiv(length, size)`."
+    )
+
+
 class Examination:
-    """The checks on one operand. With no footprint, only its blocks can be judged."""
+    """The checks on one operand or scratch buffer. With no footprint, only blocks are judged."""
 
     def __init__(self, call: Call, index: int, footprint: Footprint | None) -> None:
         self.call, self.index, self.footprint = call, index, footprint
-        self.operand = call.operands[index]
+        self.operand = (footprint.refs if footprint else call.operands)[index]
         self.name = f"`{self.operand.name}`"
         self.starts = call.starts(self.operand)
         self.blocks = Boxes(
@@ -87,9 +135,8 @@ class Examination:
             yield Finding(
                 "out_of_bounds",
                 f"The index map of {self.name} sends {self._who(astray.program)} outside its "
-                f"array of shape {shape}, starting with `{astray.region(0)}`. An index map "
-                f"returns block indices, which Pallas multiplies by the block shape {block}: "
-                "return `i`, not `i * size`, and keep the grid to `pl.cdiv(length, size)`.",
+                f"array of shape {shape}, starting with `{astray.region(0)}`. "
+                f"{_why_astray(self.operand, self.starts)}",
             )
         for access in self.certain:
             if len(bad := access.local[access.local.leave(block)]):
@@ -105,7 +152,7 @@ class Examination:
                 )
                 return
 
-    def overhang(self) -> Iterator[Finding]:
+    def overhang(self, backend: str) -> Iterator[Finding]:
         in_block = [a for a in self.certain if not a.local.leave(self.operand.block).any()]
         touched = self._touched(in_block)
         if len(bad := touched[touched.leave(self.operand.shape) & ~self.astray[touched.program]]):
@@ -113,13 +160,11 @@ class Examination:
                 "overhang",
                 f"The blocks of {self.name} hang over the edge of its array of shape "
                 f"{self.operand.shape}, and no mask stops {self._who(bad.program)} from going "
-                f"there, as in `{bad.region(0)}`. Before JAX 0.12 a GPU then touches the next "
-                "row or another array. Pad the array to whole blocks, or pass `mask=` to "
-                "`pltriton.load` (with `other=`) and `pltriton.store`.",
+                f"there, as in `{bad.region(0)}`. {_OVERHANG[backend]}",
             )
 
     def gap(self) -> Iterator[Finding]:
-        if not self.operand.is_output or self.index in self.call.starts_filled:
+        if not self.operand.is_output or self.index in self.call.aliases:
             return
         shape = self.operand.shape
         written = self._touched([a for a in self.accesses if a.writes])
@@ -139,25 +184,13 @@ class Examination:
                 f"{self.name}, such as `{holes.region(0)}`, so they hold whatever was in "
                 f"memory. {fix}",
             )
-        elif self.writes_known:
-            yield from self._read_before_written()
 
-    def _read_before_written(self) -> Iterator[Finding]:
-        """Look at the first thing that the first program does with this output."""
-        live = [access for access in self.accesses if len(access.local)]
-        first = min(live, key=lambda access: access.local.program[0], default=None)
-        if (
-            first
-            and first.reads
-            and first.certain
-            and not first.local.leave(self.operand.block).any()
-        ):
-            yield Finding(
-                "gap",
-                f"{self.name} is read by {self._who(first.local.program[:1])} before anything "
-                "has written it, and an output does not start as zeros. Initialise it first, "
-                "under `pl.when(pl.program_id(axis) == 0)` if programs accumulate in turn.",
-            )
+    def _read_through_alias(self) -> list[Boxes]:
+        """An input and an output in `input_output_aliases` are one memory."""
+        if self.index not in self.call.aliases:
+            return []
+        twin = Examination(self.call, self.call.aliases[self.index], self.footprint)
+        return [twin._touched(twin.certain)]
 
     def gpu_race(self) -> Iterator[Finding]:
         if self.footprint is None or all(a.atomic for a in self.certain):
@@ -165,7 +198,9 @@ class Examination:
         writes = self._touched([a for a in self.certain if a.writes])
         if not len(writes):
             return
-        touched = self._touched(self.certain)
+        touched = Boxes.join(
+            [self._touched(self.certain), *self._read_through_alias()], len(self.operand.shape)
+        )
         cover = Cover(touched, self.operand.shape, writes)
         contested = cover.shared & (Cover(writes, self.operand.shape, touched).count > 0)
         if not contested.any() or _overlap_is_harmless(self.call, self.footprint):
@@ -175,6 +210,8 @@ class Examination:
         clash = f"is written by {self._who(writers)}"
         if len(writers) == 1:
             clash += f" and read by {self._who(np.setdiff1d(users, writers))}"
+            if self.index in self.call.aliases:
+                clash += ", since `input_output_aliases` makes it one memory with an input"
         yield Finding(
             "race",
             f"Programs meet at {volume(cells):,} elements of {self.name}. The first, "
@@ -187,23 +224,12 @@ class Examination:
         if not self.operand.is_output or self.operand.memory_space in ("any", "hbm"):
             return
         blocks = self.blocks[~self.astray]
-        _, which = np.unique(blocks.low, axis=0, return_inverse=True)
-        order = np.argsort(which, kind="stable")
-        same = which[order][1:] == which[order][:-1]
-        earlier, later = order[:-1][same], order[1:][same]
-        ids = self.call.programs[blocks.program][:, self.call.parallel_axes]
-        across = (ids[earlier] != ids[later]).any(axis=1)
-        for wrong, why in (
-            (across, "They differ on a parallel grid axis, so two cores may hold it at once. "
-             'Mark that axis `"arbitrary"` in `dimension_semantics`, or give each its own block.'),
-            (~across & (later - earlier > 1), "Other blocks come between them, and a TPU does not "
-             "reload an output block that it has left. Put the axis that you accumulate over "
-             "last in the grid."),
-        ):  # fmt: skip
-            if wrong.any():
-                pair = [earlier[wrong][0], later[wrong][0]]
-                where = f"In {self.name}, the block `{blocks.region(pair[0])}`"
-                yield Finding("race", f"{where} goes to {self._who(blocks.program[pair])}. {why}")
+        for pairs, why in zip(tpu_clashes(self.call, blocks), _CLASHES, strict=True):
+            if len(pairs):
+                where = f"In {self.name}, the block `{blocks.region(pairs[0, 0])}`"
+                yield Finding(
+                    "race", f"{where} goes to {self._who(blocks.program[pairs[0]])}. {why}"
+                )
 
     def doubts(self) -> Iterator[Finding]:
         unsure = [access for access in self.accesses if not access.certain]
@@ -216,13 +242,18 @@ class Examination:
             yield unanalysed(self.name, "data decides whether some of it is touched")
 
 
-def examine(call: Call, footprint: Footprint | None, on_tpu: bool) -> Iterator[Finding]:
-    for index, operand in enumerate(call.operands):
+def examine(call: Call, footprint: Footprint | None, backend: str) -> Iterator[tuple[str, Finding]]:
+    """Each fault, with the name of the Ref that has it."""
+    for index, ref in enumerate(footprint.refs if footprint else call.operands):
+        found: list[Finding] = []
         try:
             exam = Examination(call, index, footprint)
-            yield from exam.out_of_bounds()
-            yield from exam.gap()
-            yield from exam.tpu_race() if on_tpu else (*exam.overhang(), *exam.gpu_race())
-            yield from exam.doubts()
+            found += (*exam.out_of_bounds(), *exam.gap())
+            if backend == "mosaic_tpu":
+                found += exam.tpu_race()
+            elif index < len(call.operands):  # On a GPU, each program has its own scratch memory.
+                found += (*exam.overhang(backend), *exam.gpu_race())
+            found += exam.doubts()
         except CannotTell as reason:
-            yield unanalysed(f"`{operand.name}`", reason)
+            found.append(unanalysed(f"`{ref.name}`", reason))
+        yield from ((ref.name, finding) for finding in found)

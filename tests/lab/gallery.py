@@ -174,13 +174,13 @@ GALLERY = {
     "accumulate under vmap": (*mapped(*row_sums(**semantics("parallel", "arbitrary"))), "race", ""),
     "accumulate from nothing": (*row_sums(partial(accumulate, start=False)), "gap race", "gap"),
     "accumulate in scratch": (
-        *row_sums(via_scratch, scratch_shapes=[pltpu.VMEM((8, 128), jnp.float32)]), "unsupported", ""
+        *row_sums(via_scratch, scratch_shapes=[pltpu.VMEM((8, 128), jnp.float32)]), "gap unsupported", ""
     ),
     "revisit": (
         *tiled(partial(accumulate, axis=0), to=lambda i, j: (0, j), out=array(8, 256)), "race", "race"
     ),
-    "atomic": (*whole(histogram, 8, 128, grid=4, input_output_aliases={0: 0}), "", "unsupported"),
-    "partly in place": (*whole(own_row, 8, 128, grid=2, input_output_aliases={0: 0}), "", ""),
+    "atomic": (*whole(histogram, 8, 128, grid=4, input_output_aliases={0: 0}), "", "gap unsupported"),
+    "partly in place": (*whole(own_row, 8, 128, grid=2, input_output_aliases={0: 0}), "", "gap"),
     "own row": (*whole(own_row, 8, 128, grid=8), "", ""),
     "too few rows": (*whole(own_row, 8, 128, grid=7), "gap", "gap"),
     "too many rows": (*whole(own_row, 8, 128, grid=9), "out_of_bounds", "out_of_bounds"),

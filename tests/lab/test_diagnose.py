@@ -13,6 +13,14 @@ from indrnn_kernels import indrnn, indrnn_pallas
 from pallas_lab import diagnose
 from pallas_lab.analysis import footprint
 from pallas_lab.analysis.boxes import Boxes, Cover, volume
+from pallas_scan import compat
+
+
+@pytest.fixture(autouse=True)
+def _triton():
+    """These kernels name no back end, and their GPU verdicts are Triton's."""
+    with compat.triton_by_default():
+        yield
 
 
 def kinds(f, *args, target="gpu"):

@@ -1,0 +1,177 @@
+"""What a GPU refuses or gets wrong, by its back end and its generation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from pallas_lab.analysis.launches import Call
+from pallas_lab.analysis.tracing import equations, route_of
+from pallas_lab.diagnosis.findings import Finding
+from pallas_lab.diagnosis.lowering import for_another_device, holders, refusals, size_of
+from pallas_scan import sliced
+from pallas_scan.backends import BACKENDS
+from pallas_scan.compat import default_gpu_backend
+from pallas_scan.hardware import AMPERE, HOPPER, REGISTER_BYTES, Device
+
+INTERPRETED = "`lab.pallas_call` would interpret"
+_LAYOUT_GIVEN = {"layout_cast", "load", "mma", "wgmma", "wgmma_ref", "broadcasted_iota"}
+_NEEDS = {
+    "mma": AMPERE,
+    "copy_gmem_to_smem": AMPERE,
+    "copy_smem_to_gmem": HOPPER,
+    "wgmma": HOPPER,
+    "wgmma_ref": HOPPER,
+}
+_FIXES = {
+    "jnp.dot": "Use `plgpu.mma` from Ampere on, `plgpu.wgmma` on Hopper, or numbers times rows.",
+    "multiple of": "Its 128 threads share each value equally, so pad the array or widen the block.",
+    "one axis": "Loop over the rows, or give the value a layout with `plgpu.layout_cast`.",
+    "masked": "Pad the array, or slide the last block back to end at the edge.",
+}
+
+
+def is_mosaic(equation: Any) -> bool:
+    """Whether a launch is written for Mosaic GPU."""
+    params = equation.params
+    if route_of(equation):
+        return False
+    has_clusters = hasattr(params.get("meshes", [None])[0], "cluster")
+    return has_clusters or "mosaic_gpu" in type(params["compiler_params"]).__module__
+
+
+def backend_for(call: Call) -> str:
+    """The compiler that would get this launch on a GPU."""
+    if route := route_of(call.equation):
+        return route if route in BACKENDS else "mosaic_gpu"
+    if is_mosaic(call.equation):
+        return "mosaic_gpu"
+    asks_for_triton = "triton" in type(call.equation.params["compiler_params"]).__module__
+    return "triton" if asks_for_triton else default_gpu_backend()
+
+
+def _bytes(value: Any) -> int:
+    aval = value.aval
+    return 0 if hasattr(aval, "inner_aval") else aval.size * aval.dtype.itemsize
+
+
+def _memory(call: Call, device: Device) -> Iterator[Finding]:
+    """A GPU block is only a window. What must fit is each value that is loaded at once."""
+    for equation in equations(call.body):
+        is_dot = equation.primitive.name == "dot_general"
+        values = equation.invars if is_dot else equation.outvars[:1]
+        size, limit = sum(map(_bytes, values)), device.local_bytes if is_dot else REGISTER_BYTES
+        if size > limit:
+            shapes = [value.aval.shape for value in values]
+            yield Finding(
+                "too_large",
+                f"Each program holds {size_of(size)} at once, in shape "
+                f"{' and '.join(map(str, shapes))} "
+                f"(see {holders(call, *shapes)}), and a core of the {device.name} has "
+                f"{size_of(limit)} of "
+                f"{'shared memory' if is_dot else 'registers'}. Use smaller blocks, or loop over "
+                "slices of the Ref.",
+            )
+            return
+
+
+def _is_strided_and_untiled(equation: Any) -> bool:
+    """Whether an asynchronous copy takes rows that do not lie end to end, into a plain buffer."""
+    source, target = (equation.params[f"{end}_transforms_treedef"] for end in ("src", "dst"))
+    if "til" in str(target).lower():
+        return False
+    shape = sizes = equation.invars[0].aval.shape
+    axes = list(range(len(shape)))
+    for indexer in source.unflatten([0] * source.num_leaves):
+        chosen = dict(zip(axes, getattr(indexer, "indices", ()), strict=False))
+        sizes = tuple(
+            getattr(chosen[i], "size", 1) if i in chosen else n for i, n in enumerate(sizes)
+        )
+        axes = [axis for axis, index in chosen.items() if hasattr(index, "stride")]
+    first = next((axis for axis, n in enumerate(sizes) if n > 1), len(sizes))
+    return math.prod(sizes[first + 1 :]) != math.prod(shape[first + 1 :])
+
+
+def _generation(call: Call, device: Device) -> Iterator[Finding]:
+    """What Mosaic GPU lowers without complaint, and an older card then lacks."""
+    warpgroup = "Lane" not in str(
+        getattr(call.equation.params["compiler_params"], "lowering_semantics", "")
+    )
+    for equation in equations(call.body):
+        name = equation.primitive.name
+        if device.capability < (needed := _NEEDS.get(name, ())):
+            card = "a Hopper" if needed == HOPPER else "an Ampere"
+            fix = "Load and store by indexing the Ref, and multiply numbers by rows."
+            yield Finding(
+                "unsupported",
+                f"`{name}` needs {card} or newer GPU, and the {device.name} is older. {fix}",
+            )
+        elif (
+            name == "copy_gmem_to_smem"
+            and device.capability < HOPPER
+            and _is_strided_and_untiled(equation)
+        ):
+            yield Finding(
+                "unsupported",
+                f"An asynchronous copy in `{call.name}` takes part of each row. Before Hopper "
+                "that compiles, and silently fetches the wrong elements. Copy whole rows, give "
+                "the buffer a `plgpu.TilingTransform`, or load by indexing the Ref.",
+            )
+        elif name in sliced.MAXIMA and (
+            sliced.lacks_maximum(device, equation.outvars[0].aval)
+            or (name.startswith("reduce_") and warpgroup and device.capability < AMPERE)
+        ):
+            yield Finding(
+                "unsupported",
+                f"`{call.name}` takes a `max` or a `min`, which Mosaic GPU cannot assemble for "
+                f"the {device.name}. Spell it with `jnp.where`, as in `jnp.where(z <= 0, 0.0, z)`. "
+                "To reduce, use integers and `LoweringSemantics.Lane`.",
+            )
+
+
+def _mosaic_gpu(call: Call, device: Device) -> Iterator[Finding]:
+    names = {equation.primitive.name for equation in equations(call.body)}
+    rules = [] if names & _LAYOUT_GIVEN else list(sliced.faults_of_body(call.body))
+    for rule in dict.fromkeys(rules):
+        fix = next(text for key, text in _FIXES.items() if key in rule)
+        kind: Any = "illegal_block" if "multiple of" in rule else "unsupported"
+        yield Finding(kind, f"In `{call.name}`: {rule}. {fix}")
+    lacking = list(_generation(call, device))
+    yield from lacking
+    if not rules and not lacking:
+        yield from refusals(call, BACKENDS["mosaic_gpu"], device)
+
+
+def _refusals(call: Call, device: Device, backend: str) -> Iterator[Finding]:
+    if obstacle := BACKENDS[backend].refusal(device):
+        fix = "Launch it with `lab.pallas_call` or `plgpu.kernel`, on JAX 0.11 or newer."
+        yield Finding("unsupported", f"`{call.name}` cannot run: {obstacle}. {fix}")
+    elif not call.has_blocks and not is_mosaic(call.equation):
+        yield for_another_device(call)
+    elif backend == "mosaic_gpu":
+        yield from _mosaic_gpu(call, device)
+    elif call.scratch or call.first_ref:
+        what = "`scratch_shapes`" if call.scratch else "prefetched scalars"
+        fix = (
+            "Carry values in a `lax.fori_loop` inside one program, and load tables like any input."
+        )
+        yield Finding("unsupported", f"`{call.name}` has {what}, which Triton lacks. {fix}")
+    else:
+        yield from refusals(call, BACKENDS[backend], device)
+
+
+def examine(call: Call, device: Device, backend: str) -> Iterator[Finding]:
+    yield from _memory(call, device)
+    route = route_of(call.equation) or ""
+    if route.startswith("refused: "):
+        why = route.removeprefix("refused: ")
+        yield Finding("unsupported", f"{INTERPRETED} `{call.name}`, because {why}.")
+    elif route != "mosaic_gpu":  # There `lab.pallas_call` has lowered it already.
+        by_default = backend == "mosaic_gpu" and not is_mosaic(call.equation)
+        note = (
+            " This JAX gives a `pallas_call` to Mosaic GPU unless it has "
+            "`compiler_params=pltriton.CompilerParams()`."
+        )
+        for finding in _refusals(call, device, backend):
+            yield Finding(finding.kind, finding.message + note) if by_default else finding

@@ -1,0 +1,128 @@
+"""Lower a kernel for a device, and turn a refusal into advice that fits the back end."""
+
+from __future__ import annotations
+
+import re
+import traceback
+from collections.abc import Iterator
+
+from pallas_lab import display
+from pallas_lab.analysis.launches import Call
+from pallas_lab.analysis.tracing import is_launch
+from pallas_lab.diagnosis.findings import Finding, unanalysed
+from pallas_lab.targets import lower_for
+from pallas_scan.compat import pallas_module
+from pallas_scan.hardware import Device
+from pallas_scan.plan import Backend
+
+_SLICE = "Slice the Ref, as in `x_ref[pl.ds(i, 1)]`, and not a value loaded from it."
+_INSTEAD = {
+    "scan": "Use `lax.fori_loop` without `unroll`, and load and store each step through a Ref.",
+    "slice|dynamic_slice|gather|rev": _SLICE,
+    "dynamic_update_slice|scatter.*|pad|concatenate": "Store each piece to its part of a Ref.",
+    "cum.*": "Write the running total as a `lax.fori_loop` that stores each step.",
+    "sort|top_k|fft|conv_general_dilated": "Do it outside the kernel, in plain JAX.",
+    "custom_vjp_call": "Call the plain function here, and put `custom_vjp` around the kernel.",
+    "reshape|transpose": "Do it outside the kernel, or let a BlockSpec choose the view.",
+}
+_DOT = "Multiply two-dimensional tiles of one dtype, each side at least 16."
+LAYOUTS = (
+    "Mosaic GPU deals each value out to 128 threads in a layout, and found none that suits every "
+    "operation. Keep sizes to multiples of 128, reduce whole values, or choose with "
+    "`plgpu.layout_cast`."
+)
+_INSTEAD_ON = {
+    "triton": {"dot_general": _DOT},
+    "mosaic_gpu": {
+        "iota": "Use `plgpu.broadcasted_iota`, with a layout.",
+        "select_n": "Give the condition and both cases one shape, with `jnp.broadcast_to`.",
+        "program_id": "Name the grid's axes, and use `lax.axis_index`.",
+    },
+    "mosaic_tpu": {
+        "dot_general": _DOT,
+        "masked_load|masked_swap": "Masked loads are Triton's. Load it all and use `jnp.where`.",
+        "atomic.*": "Atomics are Triton's. Accumulate over the last grid axis instead.",
+        "swap": "Store whole rows, or keep scalars in `pl.BlockSpec(memory_space=pltpu.SMEM)`.",
+    },
+}
+
+
+def size_of(count: int) -> str:
+    return f"{count / 2**20:,.1f} MiB" if count >= 2**20 else f"{count / 2**10:,.0f} KiB"
+
+
+def holders(call: Call, *shapes: tuple[int, ...]) -> str:
+    """Name the Refs that values of these shapes most likely came from."""
+    exact = [o for o in call.operands if o.ref_shape in shapes]
+    partial = [o for o in call.operands if any(s and o.ref_shape[-len(s) :] == s for s in shapes)]
+    return ", ".join(f"`{operand.name}`" for operand in exact or partial or call.operands)
+
+
+def _failing_operation(error: BaseException) -> str | None:
+    """The lowering rules loop over `eqn`. The innermost one is the one that failed."""
+    found = None
+    cause: BaseException | None = error
+    while cause is not None:
+        for frame, _ in traceback.walk_tb(cause.__traceback__):
+            equation = frame.f_locals.get("eqn")
+            if hasattr(equation, "primitive") and not is_launch(equation):
+                found = equation.primitive.name  # type: ignore[union-attr]
+        cause = cause.__cause__
+    return found
+
+
+def _explain(call: Call, error: Exception, backend: Backend) -> Finding:
+    said = display.summary(error, 240).replace("`", "'")
+    shape = re.search(r"power of 2.*shape \(([\d, ]*)\)", str(error), re.DOTALL)
+    if shape:
+        sizes = tuple(map(int, re.findall(r"\d+", shape[1])))
+        return Finding(
+            "illegal_block",
+            f"Every program handles a value of shape {sizes} (see {holders(call, sizes)}), and "
+            "Triton takes only sizes that are powers of two. Choose blocks of such sizes, and "
+            "pad or mask the edge.",
+        )
+    if re.search("block shape|rank >= 1", str(error)):
+        origins = [
+            f"`{o.name}`"
+            for o in call.operands
+            if o.mapping and f"{o.mapping.origin} " in str(error)
+        ]
+        which = ", ".join(origins) or "an operand"
+        return Finding(
+            "illegal_block", f"{backend.title} refuses the blocks of {which}. It says `{said}`"
+        )
+    name = _failing_operation(error)
+    advice = (
+        text
+        for pattern, text in (_INSTEAD | _INSTEAD_ON[backend.name]).items()
+        if re.fullmatch(pattern, name or "")
+    )
+    about_layouts = backend.name == "mosaic_gpu" and re.search("(?i)layout|multiple of 128", said)
+    fix = (
+        LAYOUTS
+        if about_layouts
+        else next(advice, "Build it from simpler operations, or do it outside the kernel.")
+    )
+    what = f"`{name}` in `{call.name}`" if name else f"`{call.name}`"
+    return Finding("unsupported", f"{backend.title} cannot lower {what}. {fix} It says `{said}`")
+
+
+def refusals(call: Call, backend: Backend, device: Device) -> Iterator[Finding]:
+    if missing := backend.why_off():
+        yield unanalysed(f"whether `{call.name}` lowers", missing)
+        return
+    own, params = (
+        pallas_module(backend.module).CompilerParams,
+        call.equation.params["compiler_params"],
+    )
+    launch, shapes = call.native(params if isinstance(params, own) else own())
+    try:
+        lower_for(device, launch, *shapes)
+    except Exception as error:
+        yield _explain(call, error, backend)
+
+
+def for_another_device(call: Call) -> Finding:
+    fix = "Write it with `lab.pallas_call` to run on both."
+    return Finding("unsupported", f"`{call.name}` is launched for another kind of device. {fix}")

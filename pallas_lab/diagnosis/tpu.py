@@ -1,0 +1,141 @@
+"""What a TPU refuses, as it lowers a kernel or afterwards."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_lab.analysis.footprint import Footprint
+from pallas_lab.analysis.launches import Call, Operand
+from pallas_lab.analysis.tracing import equations
+from pallas_lab.diagnosis.findings import Finding
+from pallas_lab.diagnosis.gpu import is_mosaic
+from pallas_lab.diagnosis.lowering import for_another_device, refusals, size_of
+from pallas_lab.diagnosis.memory import name_programs
+from pallas_scan.backends import BACKENDS
+from pallas_scan.hardware import LANES, SMEM_BYTES, SUBLANES, TPU_TILE, Device
+from pallas_scan.shapes import round_up
+
+
+def _in_vmem(operand: Operand) -> bool:
+    return operand.memory_space in ("none", "default", "vmem", "memoryspace.default")
+
+
+def _blocks(call: Call) -> Iterator[Finding]:
+    for operand in filter(_in_vmem, call.operands):
+        block, shape = operand.block, operand.shape
+        ends = zip(block[-2:], shape[-2:], TPU_TILE, strict=False)
+        if len(shape) > 1 and any(b % t and b != n for b, n, t in ends):  # Lowering judges vectors.
+            yield Finding(
+                "illegal_block",
+                f"`{operand.name}` has blocks of {block} in an array of {shape}, in every program. "
+                f"On a TPU a block must end in multiples of {TPU_TILE}, or span the whole axis; a "
+                "squeezed axis counts as 1. Round the block up, or add a leading axis to squeeze.",
+            )
+
+
+def _vmem_bytes(call: Call, operand: Operand) -> int:
+    itemsize = jnp.dtype(operand.dtype).itemsize
+    block = operand.block
+    if len(block) > 1:
+        rows = min(pow(2, math.ceil(math.log2(block[-2] or 1))), SUBLANES)
+        block = (*block[:-2], round_up(block[-2], rows), round_up(block[-1], LANES))
+    streamed = operand.mapping is not None and operand.block != operand.shape
+    buffers = getattr(getattr(operand.mapping, "pipeline_mode", None), "buffer_count", 2)
+    return math.prod(block) * itemsize * (buffers if streamed and math.prod(call.grid) > 1 else 1)
+
+
+def _vmem(call: Call, device: Device) -> Iterator[Finding]:
+    sizes = [(_vmem_bytes(call, o), o) for o in (*call.operands, *call.scratch) if _in_vmem(o)]
+    asked = getattr(call.equation.params["compiler_params"], "vmem_limit_bytes", None)
+    total, limit = sum(size for size, _ in sizes), asked or device.local_bytes
+    if total > limit:
+        size, operand = max(sizes, key=lambda pair: pair[0])
+        yield Finding(
+            "too_large",
+            f"Each program needs {size_of(total)} of VMEM, and a {device.name} gives a kernel "
+            f"{size_of(limit)}. "
+            f"`{operand.name}` takes the most, {size_of(size)} for blocks of {operand.block}: "
+            "a block that changes between programs is held twice. Use smaller blocks.",
+        )
+
+
+def _accesses(call: Call, footprint: Footprint | None) -> Iterator[Finding]:
+    """Refusals that come only after lowering, from the TPU compiler proper."""
+    for index, operand in enumerate(footprint.refs if footprint else ()):
+        accesses = [a for a in footprint.accesses if a.operand == index] if footprint else []
+        if not accesses or not _in_vmem(operand):
+            continue
+        if operand.dtype == jnp.float16:
+            fix = "Convert it to bfloat16 or float32 outside the kernel."
+            yield Finding(
+                "unsupported", f"A TPU cannot load or store float16 `{operand.name}`. {fix}"
+            )
+            continue
+        axes = np.flatnonzero(~np.array(operand.squeezed, bool))[::-1]
+        tiles = (LANES, SUBLANES) if jnp.dtype(operand.dtype).itemsize < 4 else (LANES,)
+        for axis, tile in zip(axes, tiles, strict=False):
+            bad = [
+                a.local.program[a.local.low[:, axis] % tile != 0]
+                for a in accesses
+                if a.dynamic[axis]
+            ]
+            if any(map(len, bad)):
+                fix = (
+                    "Put the axis that you step along before the last one."
+                    if tile == LANES
+                    else "Copy the block to float32 scratch memory and step through that."
+                )
+                who = name_programs(call, np.concatenate(bad))
+                yield Finding(
+                    "unsupported",
+                    f"{operand.dtype} `{operand.name}` is indexed on axis {axis} at a computed "
+                    f"position that is not a multiple of {tile} ({who}), which a TPU cannot "
+                    f"address. {fix}",
+                )
+                break
+
+
+def _smem(call: Call) -> Iterator[Finding]:
+    tables = [variable.aval for variable in call.body.invars[: call.first_ref]]
+    buffers = [o for o in (*call.operands, *call.scratch) if o.memory_space == "smem"]
+    shapes = [table.shape for table in tables] + [buffer.block for buffer in buffers]
+    # Each number takes a 32-bit word, and the last two axes are padded to whole tiles.
+    padded = [(*s[:-2], *map(round_up, s[-2:], TPU_TILE)) if len(s) > 1 else s for s in shapes]
+    if (total := 4 * sum(map(math.prod, padded))) > SMEM_BYTES:
+        yield Finding(
+            "too_large",
+            f"The prefetched tables and scalar buffers take {size_of(total)}, and a TPU's scalar "
+            f"memory holds {size_of(SMEM_BYTES)}. Prefetch only what the index maps need, as flat "
+            "arrays, and pass the rest as ordinary inputs.",
+        )
+
+
+def _boolean_reshapes(call: Call) -> Iterator[Finding]:
+    for equation in equations(call.body):
+        if equation.primitive.name not in ("broadcast_in_dim", "reshape"):
+            continue
+        before, after = equation.invars[0].aval, equation.outvars[0].aval
+        if before.dtype != bool or before.size == 1:
+            continue
+        kept = equation.params.get("broadcast_dimensions")
+        if kept[-1] != after.ndim - 1 if kept else before.shape[-1] != after.shape[-1]:
+            yield Finding(
+                "unsupported",
+                f"A TPU cannot turn booleans of shape {before.shape} into {after.shape}. Give "
+                "the integers that shape first, as `lax.broadcasted_iota` does, and then compare.",
+            )
+
+
+def examine(call: Call, footprint: Footprint | None, device: Device) -> Iterator[Finding]:
+    if is_mosaic(call.equation) and not call.has_blocks:
+        yield for_another_device(call)
+        return
+    illegal = list(_blocks(call)) if call.has_blocks else []
+    yield from (*illegal, *_vmem(call, device), *_smem(call))
+    if not illegal:  # Lowering would stop at the same blocks.
+        refused = list(refusals(call, BACKENDS["mosaic_tpu"], device))
+        yield from refused or (*_accesses(call, footprint), *_boolean_reshapes(call))
