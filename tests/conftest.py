@@ -1,6 +1,6 @@
 """Settings for every test.
 
-Nothing here may start JAX's back end: a TPU serves one process, so pytest would hold the chip
+Importing this must not start JAX's back end: a TPU serves one process, so pytest would hold the chip
 against the notebooks that it runs.
 """
 
@@ -20,9 +20,6 @@ from pallas_lab import devices
 from pallas_scan import dispatch, hardware
 from pallas_scan.plan import DISABLE
 
-if os.environ.get("JAX_PLATFORMS") == "cpu":  # The arrays are tiny, so compiling takes the time.
-    jax.config.update("jax_disable_most_optimizations", True)
-
 OTHER_DEVICES = {
     "cpu": hardware.CPU,
     "V100": hardware.Device("Tesla V100", "cuda", (7, 0)),
@@ -39,6 +36,13 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if item.get_closest_marker("full"):
                 item.add_marker(pytest.mark.skip(reason="runs with --full"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compile_quickly():
+    """The arrays are tiny, so on a CPU compiling takes most of the time."""
+    if jax.default_backend() == "cpu":
+        jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture
