@@ -1,7 +1,7 @@
 """Settings for every test.
 
-Importing this must not start JAX's back end: a TPU serves one process, so pytest would hold the chip
-against the notebooks that it runs.
+Importing this must not start JAX's back end: a TPU serves one process, so pytest would hold the
+chip against the notebooks that it runs.
 """
 
 import contextlib
