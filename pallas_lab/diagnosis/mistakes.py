@@ -43,7 +43,7 @@ _FIXES = {
     "and then the prefetched Refs, if any.",
     r"positional argument": "A kernel takes one Ref for each input, then each output, then each "
     "scratch buffer.",
-    r"[Pp]ytree for `(in|out)_specs`": "Give one BlockSpec for each input, and one for each output.",
+    r"[Pp]ytree for `(in|out)_specs`": "Give one BlockSpec for each input and each output.",
     r"carry.*(equal types|same pytree)|carry (input|output)": "A loop must return its carry with "
     "the shape and dtype that it started with.",
     r"[Oo]ut.of.bound": "A fixed index or slice must lie inside the Ref, which is the block and "

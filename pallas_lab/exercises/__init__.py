@@ -19,10 +19,13 @@ from pallas_lab.analysis.tracing import equations, is_launch, kernel_equations
 from pallas_lab.devices import current_device
 from pallas_lab.diagnosis import diagnose
 from pallas_lab.diagnosis.findings import Finding
+from pallas_lab.diagnosis.gpu import INTERPRETED
 from pallas_lab.diagnosis.memory import name_programs
+from pallas_lab.diagnosis.mistakes import explain
 from pallas_lab.exercises.exercise import Exercise
 from pallas_scan import jaxprs
 from pallas_scan.backends import BACKENDS
+from pallas_scan.compat import triton_by_default
 
 __all__ = ["check", "reveal", "todo"]
 
@@ -124,6 +127,8 @@ def _compare(exercise: Exercise, result: Any, expected: np.ndarray, call: Call) 
 
 def _excused(exercise: Exercise, finding: Finding) -> bool:
     """An answer is not to blame for what its task, or a JAX without Triton, leaves unchecked."""
+    if INTERPRETED in finding.message:  # It is right, and the launch says why it is not native.
+        return True
     no_triton = BACKENDS["triton"].why_off()
     expected = exercise.partly_checked or (no_triton and no_triton in finding.message)
     return finding.kind == "unanalysed" and bool(expected)
@@ -133,16 +138,12 @@ def _faults(
     exercise: Exercise, f: Callable[..., Any], args: tuple[Any, ...]
 ) -> tuple[list[str], Any]:
     """What is wrong on one case, and a picture of it."""
-    diagnosis = [diagnose(f, *args, target=target) for target in exercise.targets]
+    jaxpr, launches = trace(f, *args)
+    with triton_by_default():  # An answer that names no back end is not judged by JAX's version.
+        diagnosis = [diagnose(f, *args, target=target) for target in exercise.targets]
     for findings in diagnosis:
         findings[:] = [finding for finding in findings if not _excused(exercise, finding)]
     notes = [findings._repr_markdown_() for findings in diagnosis if findings]
-    try:
-        jaxpr, launches = trace(f, *args)
-    except ValueError:
-        if not notes:
-            raise
-        return notes, None
     if reason := _why_not_a_kernel(jaxpr):
         return [reason], None
     call = describe(*launches[-1])
@@ -178,8 +179,7 @@ def check(name: str, f: Callable[..., Any]) -> Verdict:
                 "not attempted", f"Exercise {name} is not attempted yet: replace `lab.todo()`."
             )
         except Exception as error:
-            said = display.summary(error).replace("`", "'")
-            faults, picture = [f"It raised `{said}`"], None
+            faults, picture = [explain(error)], None
         if faults:
             given = ", ".join(
                 f"`{a.dtype}{list(a.shape)}`" if hasattr(a, "shape") else f"`{a}`" for a in args
