@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import html
 import importlib.util
 import inspect
 import io
@@ -21,6 +22,11 @@ __all__ = ["expect_error", "show_source", "show_table"]
 
 # Set while lessons are executed for saving: sliders and progress bars need a live kernel.
 STATIC = "PALLAS_LAB_STATIC"
+# A slider's picture. In JupyterLab it takes the place of the ordinary one just above it.
+_FRAME = """<style>
+.jp-OutputArea-child:has(+ .jp-OutputArea-child .pallas-lab-frame) {{ display: none; }}
+</style><img class="pallas-lab-frame" style="max-width: 100%" alt="{alt}"
+src="data:image/png;base64,{png}">"""
 
 
 def in_notebook() -> bool:
@@ -52,11 +58,15 @@ def slider(
     what: str,
     count: int,
     start: int | None,
-    redraw: Callable[[int | None], None],
+    draw: Callable[[int | None], dict[str, Any]],
     label: Callable[[int], str],
 ) -> None:
-    """Step through `count` things, with a first stop for all of them. Needs ipywidgets."""
-    if not is_live() or importlib.util.find_spec("ipywidgets") is None:
+    """Step through `count` pictures, with a first stop for all of them. Needs ipywidgets.
+
+    It goes under an ordinary picture, which is what a saved notebook keeps. A reloaded page
+    lets the kernel change only widgets, so the slider draws in one of its own.
+    """
+    if not (in_notebook() and is_live() and importlib.util.find_spec("ipywidgets")):
         return
     import ipywidgets
     from IPython.display import display
@@ -66,14 +76,16 @@ def slider(
         value, -1, count - 1, description=what, readout=False, continuous_update=False
     )
     readout = ipywidgets.Label("all" if start is None else label(start))
+    frame = ipywidgets.HTML()
 
     def moved(change: dict[str, Any]) -> None:
         position = None if change["new"] < 0 else change["new"]
         readout.value = "all" if position is None else label(position)
-        redraw(position)
+        bundle = draw(position)
+        frame.value = _FRAME.format(png=bundle["image/png"], alt=html.escape(bundle["text/plain"]))
 
     control.observe(moved, "value")
-    display(ipywidgets.HBox([control, readout]))
+    display(ipywidgets.VBox([frame, ipywidgets.HBox([control, readout])]))
 
 
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

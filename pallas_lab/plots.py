@@ -52,13 +52,16 @@ def _dots(axes: Axes, title: str, timings: Mapping[str, Timing | float]) -> None
     axes.set_title(title, loc="left", fontsize=10)
     axes.grid(axis="y", color="#E4E4E4")
     axes.spines[["top", "right"]].set_visible(False)
+    axes.set_xlabel("milliseconds per call (log scale; further left is faster)", fontsize=9)
+    axes.tick_params(labelbottom=True)
     plain_log(axes.xaxis)
 
 
 def panels_figure(panels: Sequence[Panel], title: str = "") -> Figure:
     """One panel above another, on a common time axis."""
     heights = [len(timings) + 1.5 for _, timings in panels]
-    figure = Figure((8, 0.26 * sum(heights) + 0.7 + 0.3 * bool(title)), layout="constrained")
+    height = 0.26 * sum(heights) + 0.25 + 0.45 * len(panels) + (0.3 if title else 0)
+    figure = Figure((8, height), layout="constrained")
     column = figure.subplots(len(panels), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     for axes, panel in zip(column, panels, strict=True):
         _dots(axes, *panel)
@@ -67,7 +70,6 @@ def panels_figure(panels: Sequence[Panel], title: str = "") -> Figure:
     column[-1].set_xlim(min(min(values) / 1.6, max(values) / 10), max(values) * 2.5)
     if max(values) < 30 * min(values):
         column[-1].xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
-    column[-1].set_xlabel("milliseconds per call (log scale; further left is faster)")
     figure.suptitle(title, fontweight="bold", fontsize=11)
     return figure
 

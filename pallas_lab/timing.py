@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
+import io
 import random
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -98,25 +98,33 @@ class Race:
         else:
             self._contenders[name], self._samples[name] = f, []
 
-    def run(self, seconds: float) -> None:
+    def run(self, seconds: float, report: Callable[[float], Any] = lambda share: None) -> None:
         """Call everyone once per round, in a new order, so that drift hits all alike.
 
         A contender that has had twice its share of the time sits out until it has not.
+        Between calls, `report` is told what share of the race is over.
         """
         order, shuffle = list(self._contenders), random.Random(0).shuffle
-        deadline = time.perf_counter() + seconds
+        start = time.perf_counter()
         for done in range(MAX_ROUNDS):
-            if done >= MIN_ROUNDS and time.perf_counter() > deadline:
+            if done >= MIN_ROUNDS and time.perf_counter() > start + seconds:
                 break
             shuffle(order)
             spent = {name: sum(self._samples[name]) for name in order}
-            for name in order:
+            for place, name in enumerate(order):
+                rounds = done + place / len(order)
+                elapsed = (time.perf_counter() - start) / seconds if seconds else 1
+                report(max(rounds / MAX_ROUNDS, min(rounds / MIN_ROUNDS, elapsed, 1)))
                 its_turn = done < MIN_ROUNDS or spent[name] * len(order) <= 2 * sum(spent.values())
                 try:
                     if its_turn and name not in self.failures:
                         self._samples[name].append(_timed(self._contenders[name], self.args)[0])
                 except Exception as error:
                     self.failures[name] = error
+
+    def run_with_bar(self, seconds: float) -> None:
+        with progress(100, "Timing", bar_format="{l_bar}{bar}| {elapsed}") as bar:
+            self.run(seconds, lambda share: bar.update(int(100 * share) - bar.n))
 
     @property
     def timings(self) -> Timings:
@@ -128,17 +136,26 @@ class Race:
         return timings
 
 
-@contextlib.contextmanager
-def progress(total: int, description: str) -> Iterator[tqdm]:
-    """A progress bar that leaves nothing behind in a notebook, unless the work fails."""
-    kind = tqdm
-    if display.in_notebook() and display.is_live():
-        from tqdm import auto
+class _NotebookLine(io.TextIOBase):
+    """One line of output, rewritten in place. A widget would leave an error in a saved notebook."""
 
-        kind = auto.tqdm
-    with kind(total=total, desc=description, leave=False, disable=not display.is_live()) as bar:
-        yield bar
-        bar.update(total - bar.n)  # A notebook keeps an unfinished bar, and turns it red.
+    encoding = "utf-8"
+
+    def __init__(self) -> None:
+        self._handle = display.show({"text/plain": ""}, display_id=True)
+
+    def write(self, text: str) -> int:
+        if text.strip("\r\n"):  # tqdm erases its bar with spaces.
+            self._handle.update({"text/plain": text.strip()}, raw=True)
+        return len(text)
+
+
+def progress(total: int, description: str, **options: Any) -> tqdm:
+    """A progress bar for a `with` block, which leaves nothing behind."""
+    if display.in_notebook() and display.is_live():
+        options |= {"file": _NotebookLine(), "ncols": 72, "position": 0, "mininterval": 0.25}
+    disable = not display.is_live()
+    return tqdm(total=total, desc=description, leave=False, disable=disable, miniters=0, **options)
 
 
 def race(
@@ -154,15 +171,17 @@ def race(
 
     Each is first checked against `expected`. One named "copy" is checked against the
     first argument instead. The result maps names to times in milliseconds, with
-    `median`, `low`, `high` and `first_call`.
+    `median`, `low`, `high` and `first_call`. JAX's caches are cleared first, so that a
+    first call always includes compiling.
     """
     contest = Race(*args)
-    with progress(len(contenders) + 1, "Compiling and timing") as bar:
+    jax.clear_caches()
+    with progress(len(contenders), "Compiling") as bar:
         for name, f in contenders.items():
             contest.enter(name, f, args[0] if name == "copy" else expected, tolerance)
             bar.update()
-        if not contest.failures:
-            contest.run(seconds)
+    if not contest.failures:
+        contest.run_with_bar(seconds)
     for name, error in contest.failures.items():
         error.add_note(f"This happened in the contender {name!r}.")
         raise error

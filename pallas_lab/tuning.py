@@ -99,12 +99,12 @@ def autotune(
     expected = np.asarray(indrnn_scan(*contest.args, **how), np.result_type(x.dtype, np.float32))
     tolerance = max(TOLERANCE, 2 * float(jax.numpy.finfo(x.dtype).eps))
     how["backend"] = backend
-    with progress(len(configs) + 1, "Autotuning") as bar:
+    with progress(len(configs), "Autotuning") as bar:
         for config in configs:
             f = jax.jit(functools.partial(indrnn, config=config, **how))
             contest.enter(repr(config), f, expected, tolerance)
             bar.update()
-        contest.run(seconds)
+    contest.run_with_bar(seconds)
     for name, error in contest.failures.items():
         print(f"Skipped {name}: {display.summary(error, 160)}")
     timings = contest.timings

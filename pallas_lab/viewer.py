@@ -229,7 +229,7 @@ class _Sheet:
         self.axes.set_box_aspect(np.clip(ratio, 0.3, 1.0) if bottom - top > 2 else 0.14)
         self.axes.set_anchor("N")
         self.axes.spines[:].set_visible(False)
-        self.axes.tick_params(labelsize=8, length=2)
+        self.axes.tick_params(labelsize=9, length=2)
 
 
 def _slices(view: View, chosen: int | None) -> tuple[list[int], list[np.ndarray]]:
@@ -248,18 +248,24 @@ def _slices(view: View, chosen: int | None) -> tuple[list[int], list[np.ndarray]
 
 def figure(call: Call, seen: Sequence[View], chosen: int | None = None) -> Figure:
     slices = [_slices(view, chosen) for view in seen]
-    rows = max(len(points) for _, points in slices)
-    shapes = [
-        np.array(view.operand.shape)[plane] for view, (plane, _) in zip(seen, slices, strict=True)
-    ]
-    tallest = max(np.clip(s[0] / s[1], 0.3, 1.0) if len(s) == 2 else 0.2 for s in shapes)
-    width = min(3.4, 11 / len(seen))
+    across = 2 if len(seen) == 4 else min(len(seen), 3)  # More would shrink in a narrow window.
+    width = min(3.4, 7.5 / across)
+    first_rows, heights = [], []
+    for start in range(0, len(seen), across):
+        band = range(start, min(start + across, len(seen)))
+        rows = max(len(slices[i][1]) for i in band)
+        shapes = [np.array(seen[i].operand.shape)[slices[i][0]] for i in band]
+        tallest = max(np.clip(s[0] / s[1], 0.3, 1.0) if len(s) == 2 else 0.2 for s in shapes)
+        first_rows.append(len(heights))
+        heights += [0.35 + 0.85 * tallest * width / rows**0.5] * rows
     marks = [mark for mark in _MARKS if any(mark in view.marks for view in seen)]
-    height = 0.85 + 0.45 * bool(marks) + rows * (0.35 + 0.85 * tallest * width / rows**0.5)
-    canvas = Figure((max(6.5, width * len(seen)), height), layout="constrained")
-    grid = canvas.subplots(rows, len(seen), squeeze=False)
-    for column, view, (plane, points) in zip(grid.T, seen, slices, strict=True):
-        for axes, at in zip(column, points, strict=False):
+    height = 0.35 + 0.5 * len(first_rows) + sum(heights) + (0.45 if marks else 0)
+    canvas = Figure((max(6.5, width * across), height), layout="constrained")
+    grid = canvas.add_gridspec(len(heights), across, height_ratios=heights)
+    for i, (view, (plane, points)) in enumerate(zip(seen, slices, strict=True)):
+        top = first_rows[i // across]
+        column = [canvas.add_subplot(grid[top + row, i % across]) for row in range(len(points))]
+        for axes, at in zip(column, points, strict=True):
             sheet = _Sheet(axes, view, plane, at)
             sheet.blocks(call, chosen)
             sheet.marks()
@@ -267,19 +273,18 @@ def figure(call: Call, seen: Sequence[View], chosen: int | None = None) -> Figur
             if sheet.others:
                 index = ", ".join(":" if axis in plane else str(i) for axis, i in enumerate(at))
                 axes.set_ylabel(f"[{index}]", fontsize=8)
-        for axes in column[len(points) :]:
-            axes.set_visible(False)
         slabs = math.prod(n for axis, n in enumerate(view.operand.shape) if axis not in plane)
         left_out = [f"{len(points)} of {slabs:,} slices shown"] * (slabs > len(points))
-        column[len(points) - 1].set_xlabel("\n".join([*view.notes(), *left_out]), fontsize=8)
-        column[0].set_title(f"{view.operand.name} {view.operand.shape}\n{view.caption}", fontsize=9)
+        column[-1].set_xlabel("\n".join([*view.notes(), *left_out]), fontsize=9)
+        caption = textwrap.fill(view.caption, int(12 * width))
+        column[0].set_title(f"{view.operand.name} {view.operand.shape}\n{caption}", fontsize=10)
     if marks:
         handles = [Patch(**_MARKS[mark], label=mark) for mark in marks]
         canvas.legend(
-            handles=handles, loc="outside lower center", ncols=4, fontsize=8, frameon=False
+            handles=handles, loc="outside lower center", ncols=2, fontsize=9, frameon=False
         )
     title = _heading(call) + ("" if chosen is None else f"; showing program {call.label(chosen)}")
-    canvas.suptitle(textwrap.fill(title, 90), fontsize=10, fontweight="bold")
+    canvas.suptitle(textwrap.fill(title, 75), fontsize=10, fontweight="bold")
     return canvas
 
 
@@ -312,16 +317,10 @@ def _show(call: Call, program: int | Sequence[int] | None, on_tpu: bool) -> None
     except CannotTell as reason:
         print(f"Cannot draw {call.name}: {reason}.")
         return
-    handle = display.show(picture(call, seen, chosen), display_id=True)
-    if len(call.programs) > 1 and handle:
-        # The picture is an ordinary output that the slider replaces, so it is saved.
-        display.slider(
-            "program",
-            len(call.programs),
-            chosen,
-            lambda i: handle.update(picture(call, seen, i), raw=True),
-            call.label,
-        )
+    draw = functools.partial(picture, call, seen)
+    display.show(draw(chosen))
+    if len(call.programs) > 1:
+        display.slider("program", len(call.programs), chosen, draw, call.label)
 
 
 def _calls(f: Callable[..., Any], args: Any, target: str | None) -> list[tuple[Call, bool]]:

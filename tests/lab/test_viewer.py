@@ -64,15 +64,22 @@ def test_bad_arguments(capsys):
 
 def test_the_slider_redraws(monkeypatch):
     pytest.importorskip("ipywidgets")
-    shown, drawn = [], []
+    shown = []
     monkeypatch.delenv(display.STATIC, raising=False)
+    monkeypatch.setattr(display, "in_notebook", lambda: True)
     monkeypatch.setattr("IPython.display.display", shown.append)
-    display.slider("program", 4, None, drawn.append, lambda i: f"#{i}")
-    control, readout = shown[0].children
+
+    def draw(i):
+        return {"image/png": f"picture{i}", "text/plain": '"quoted"'}
+
+    display.slider("program", 4, None, draw, lambda i: f"#{i}")
+    frame, row = shown[0].children
+    control, readout = row.children
     control.value = 3
-    assert readout.value == "#3"
+    assert readout.value == "#3" and "picture3" in frame.value
     control.value = -1
-    assert drawn == [3, None]
+    assert readout.value == "all" and "pictureNone" in frame.value
+    assert 'alt="&quot;quoted&quot;"' in frame.value
 
 
 def test_expect_error_fails_unless_that_error_happens(capsys):
