@@ -94,7 +94,8 @@ def _compilers_python() -> Path | None:
     return python if python.exists() and named != "" else None
 
 
-def _obtain(record: str | None, *job: Any) -> tuple[dict[str, Any], str]:
+def obtain(record: str | None, *job: Any) -> tuple[dict[str, Any], str]:
+    """A job's record, live or stored, and the words that say which."""
     if python := _compilers_python():
         return compile_live(python, *job), "just now"
     path = RECORDS / f"{record}.json"
@@ -128,7 +129,7 @@ def compile_reports(
     if target not in DEVICES:
         raise ValueError(f"target must be one of {tuple(DEVICES)}, got {target!r}.")
     shapes = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in args]
-    found, source = _obtain(record, target, dict(functions), shapes, {"mesh": mesh, "specs": specs})
+    found, source = obtain(record, target, dict(functions), shapes, {"mesh": mesh, "specs": specs})
     if (found["target"], list(found["reports"])) != (target, list(functions)):
         raise RuntimeError(
             f"The record {record!r} holds {list(found['reports'])} for {found['target']}. "

@@ -89,8 +89,12 @@ def compile_for(
     read: str | None = None,
     mesh: Mapping[str, int] | None = None,
     specs: Sequence[Any] | None = None,
+    dump_to: Path | None = None,
 ) -> Compiled:
-    """Compile `f(*args)` for `DEVICES[key]`; disassemble GPU kernels named with `read`."""
+    """Compile `f(*args)` for `DEVICES[key]`; disassemble GPU kernels named with `read`.
+
+    A GPU compiler leaves its PTX and its launch code in `dump_to`, if that is given.
+    """
     target, sizes = DEVICES[key], mesh or {"_": 1}
     chips = np.reshape(absent_devices(key)[: math.prod(sizes.values())], tuple(sizes.values()))
     where = jax.sharding.Mesh(chips, tuple(sizes))
@@ -98,13 +102,16 @@ def compile_for(
         jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=jax.NamedSharding(where, spec))
         for a, spec in zip(args, specs or [jax.P()] * len(args), strict=True)
     ]
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = str(dump_to or scratch)
         options: dict[str, Any] = {}
         dump = {}
-        if read is not None and target.platform == "cuda":
+        if (read is not None or dump_to) and target.platform == "cuda":
             options = {"xla_dump_to": folder, "xla_dump_emitter_re": "ptx"}
             options["xla_gpu_enable_command_buffer"] = ""  # It would hide the launches.
             dump = {"MOSAIC_GPU_DUMP_TO": folder, "MOSAIC_GPU_DUMP_PTX": "1"}
+            if dump_to:
+                dump["MOSAIC_GPU_DUMP_HOST_LLVM"] = "1"
         start = time.perf_counter()
         with (
             mock.patch.dict(os.environ, dump),
@@ -116,7 +123,7 @@ def compile_for(
             jitted = jax.jit(f) if shapes else jax.jit(f, out_shardings=whole)
             compiled = jitted.lower(*shapes).compile(options)
         seconds, hlo = time.perf_counter() - start, compiled.as_text() or ""
-        files = sorted(Path(folder).glob("*.ptx"))
+        files = [] if read is None else sorted(Path(folder).glob("*.ptx"))
         kernels = tuple(code for path in files for code in assemble(path, target, str(read)))
         launches = _launches(Path(folder), hlo)
     memory: Any = compiled.memory_analysis()

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import math
 import re
+import runpy
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,13 @@ import jax
 import jax.numpy as jnp
 
 import indrnn_kernels as kernels
-from pallas_lab import compilers, tuning
+from pallas_lab import tuning
+from pallas_lab.offline.compiler import Compiled, compile_for
+from pallas_scan import routes
+from pallas_scan.hardware import DEVICES
+from pallas_scan.plan import Backend, Plan
+from tools import ROOT
+from tools.compile_check import require
 
 MIN_LOADS_IN_FLIGHT = 8
 
@@ -27,7 +34,7 @@ class Case:
     backward: bool = False
     ragged: bool = False  # With `lengths`, and reversed.
 
-    def compile(self, key: str, f: Callable[..., Any], **options: Any) -> compilers.Compiled:
+    def compile(self, key: str, f: Callable[..., Any], **options: Any) -> Compiled:
         def run(x: jax.Array, whh: jax.Array, g: jax.Array, lengths: jax.Array) -> Any:
             how: dict[str, Any] = {"lengths": lengths, "reverse": True} if self.ragged else {}
             how |= {"activation": self.activation, "seq_dim": self.seq_dim, **options}
@@ -39,7 +46,7 @@ class Case:
         x = jax.ShapeDtypeStruct(self.shape, self.dtype)
         whh = jax.ShapeDtypeStruct(self.shape[-1:], "float32")
         lengths = jax.ShapeDtypeStruct(self.shape[:1], "int32")
-        return compilers.compile_for(key, run, x, whh, x, lengths, read="indrnn")
+        return compile_for(key, run, x, whh, x, lengths, read="indrnn")
 
 
 CASES = (
@@ -54,12 +61,7 @@ CASES = (
 )
 
 
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise AssertionError(message)
-
-
-def check_machine_code(case: Case, backend: str, compiled: compilers.Compiled) -> None:
+def check_machine_code(case: Case, backend: str, compiled: Compiled) -> None:
     require(len(compiled.kernels) == 1 + case.backward, f"{case}: {len(compiled.kernels)} kernels")
     for code in compiled.kernels:
         what, loads = f"{code.name} on {case}", code.loads_in_flight
@@ -79,8 +81,7 @@ def check_machine_code(case: Case, backend: str, compiled: compilers.Compiled) -
         require(compiled.scratch_bytes <= states * state_bytes + 4096, f"{case} copies its input")
 
 
-def check_indrnn(key: str, backend: str) -> str:
-    codes: list[compilers.MachineCode] = []
+def check_indrnn(key: str, backend: str) -> None:
     for case in CASES:
         compiled = case.compile(key, kernels.indrnn, backend=backend, interpret=False)
         if backend == "mosaic_tpu":
@@ -88,36 +89,28 @@ def check_indrnn(key: str, backend: str) -> str:
             require(found == 1 + case.backward, f"{case} holds {found} kernels")
         else:
             check_machine_code(case, backend, compiled)
-            codes += compiled.kernels
-    return f"yes, {min(code.loads_in_flight for code in codes)} loads" if codes else "yes"
 
 
-def check_parallel(key: str, backend: str) -> str:
-    if backend == "xla":
-        return "xla"
+def check_parallel(key: str, backend: str) -> None:
     for case in (Case((1, 65536, 128)), Case((3, 211, 16), "bfloat16", backward=True)):
         compiled = case.compile(key, kernels.indrnn_parallel)
         names = " ".join([compiled.hlo, *(code.name for code in compiled.kernels)])
-        for name in ("summarise", "combine", "in_turn", *["backward"] * case.backward):
+        for name in ("summarise", "combine", "in_turn", *(["backward"] if case.backward else [])):
             require(f"indrnn_{name}_{backend}" in names, f"{case} has no {name} kernel")
         require(not any(code.spilled_bytes for code in compiled.kernels), f"{case} spills")
-    return "yes"
 
 
-def check_candidates(key: str, backend: str, device: kernels._Device) -> str:
+def check_candidates(key: str, backend: Backend) -> None:
     """The two ends of what the autotuner would try."""
-    if backend == "xla":
-        return ""
-    case, plan = Case((9, 600, 1000)), kernels._Plan(jax.nn.relu, 1, backend, False, device)
+    case, plan = Case((9, 600, 1000)), Plan(backend=backend, device=DEVICES[key], time_axis=1)
     configs = tuning.candidates(plan, case.shape, case.dtype)
     for config in (configs[1], configs[-1]):
-        case.compile(key, kernels.indrnn, config=config)
-    return "yes"
+        compiled = case.compile(key, kernels.indrnn, config=config)
+        require(compiled.kernels or "tpu_custom_call" in compiled.hlo, f"{config} is interpreted")
 
 
-def check_first_kernel(key: str, device: kernels._Device) -> str:
+def check_first_kernel(key: str) -> None:
     """Whatever `indrnn_pallas` would run natively must compile, up to the edge of its budget."""
-    native = 0
     for shape, block in (
         ((1000, 1000), (1000, 1)),
         ((1000, 1000), (1000, 4)),
@@ -126,9 +119,21 @@ def check_first_kernel(key: str, device: kernels._Device) -> str:
         ((7100, 256), (7100, 128)),
         ((1024, 3, 512), (256, 3, 128)),
     ):
-        if not kernels._why_block_not_native(device, shape, jnp.float32, block, len(shape) - 2):
+        if not routes.why_not_block(DEVICES[key], shape, jnp.float32, block, len(shape) - 2):
             case = Case(shape, seq_dim=-2)
             compiled = case.compile(key, kernels.indrnn_pallas, block_shape=block)
-            require(re.search("triton|tpu_custom_call", compiled.hlo), f"{block} was interpreted")
-            native += 1
-    return "yes" if native else "interpreted"
+            native = re.search("triton|mosaic_gpu|tpu_custom_call", compiled.hlo)
+            require(native, f"{block} was interpreted")
+
+
+def check_diagnosis(key: str) -> None:
+    """`diagnose` must refuse for a TPU just those kernels that the compiler refuses."""
+    gallery = runpy.run_path(str(ROOT / "tests/lab/gallery.py"))["GALLERY"]
+    for name, (f, args, _, kinds) in gallery.items():
+        refusal = None
+        try:
+            compile_for(key, f, *args)
+        except Exception as error:
+            refusal = error
+        expected = re.search("illegal_block|too_large|unsupported", kinds)
+        require((refusal is None) == (expected is None), f"{name}: {kinds!r}, but {refusal!r}")

@@ -1,0 +1,5 @@
+import sys
+
+from tools.compile_check.command import main
+
+sys.exit(main())

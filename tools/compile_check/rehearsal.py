@@ -1,0 +1,129 @@
+"""Run a lesson's cells and its exercises' solutions as a host with one accelerator would.
+
+Every native kernel is compiled for the target. It is then emulated where that is possible
+and quick, and else interpreted, so the lesson's own assertions judge its values. Races are
+checked but not timed, and nothing is drawn. A cell tagged "skip-rehearsal" is left out.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import json
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.extend.core as jex
+import numpy as np
+
+import pallas_lab
+from pallas_lab import display, exercises, reports
+from pallas_lab.analysis.tracing import is_launch
+from pallas_lab.timing import TOLERANCE, Race
+from pallas_scan import jaxprs
+from tools import ROOT
+from tools.cells import code_cells, run_cell
+from tools.compile_check import require
+from tools.compile_check.stand_in import Tally, host_with
+
+_MOST_OPERATIONS = 1000  # A contender with more, and no kernel, would only be slow to compile.
+_MOST_BYTES = 2**23  # A race on more is compiled, and not run.
+_enter = Race.enter
+
+
+def _enter_untimed(
+    race: Race, name: str, f: Callable[..., Any], expected: Any, tolerance: float = TOLERANCE
+) -> None:
+    """Check a contender if that is quick, and then let a function that does nothing be timed."""
+    traced = jax.jit(f).trace(*race.args)
+    operations = list(jaxprs.equations(jaxprs.opened(traced.jaxpr)[0]))
+    if len(operations) <= _MOST_OPERATIONS or any(map(is_launch, operations)):
+        if sum(a.nbytes for a in jax.tree.leaves(race.args)) > _MOST_BYTES:
+            traced.lower()
+        else:
+            _enter(race, name, f, expected, tolerance)
+    if name in race.failures:  # An autotuner would skip it, and say nothing of that here.
+        raise race.failures[name]
+    _enter(race, name, lambda *args: None, None)
+
+
+def _is_newest_pinned() -> bool:
+    pinned = re.findall(r"(?m)^jax==([\d.]+)", (ROOT / "requirements.txt").read_text())
+    return pinned[-1:] == [jax.__version__]
+
+
+def _held_to_record(
+    column: str, update: bool, record: str, *job: Any
+) -> tuple[dict[str, Any], str]:
+    """In the rehearsal for a record's own target and JAX, compile it again and compare."""
+    path = reports.RECORDS / f"{record}.json"
+    stored: Any = json.loads(path.read_text()) if path.exists() else None
+    same_jax = stored is None or stored["jax"] == jax.__version__
+    if stored is None or (job[0] == column and (same_jax or (update and _is_newest_pinned()))):
+        fresh = reports.compile_live(Path(sys.executable), *job)
+        if stored is None or not same_jax or reports.parse(stored) != reports.parse(fresh):
+            require(update, f"{path.name} is out of date. Run this again with --update.")
+            path.write_text(json.dumps(stored := fresh, indent=1) + "\n")
+    return stored, "from a record"
+
+
+@contextlib.contextmanager
+def _offstage(column: str, update: bool) -> Iterator[None]:
+    with (
+        mock.patch.object(Race, "enter", _enter_untimed),
+        mock.patch.object(pallas_lab, "show_blocks", lambda *_, **__: None),
+        mock.patch.object(display, "picture", lambda _, text: {"text/plain": text}),
+        mock.patch.object(reports, "obtain", functools.partial(_held_to_record, column, update)),
+        mock.patch.dict(os.environ, {display.STATIC: "1"}),
+        contextlib.redirect_stdout(io.StringIO()),
+    ):
+        yield
+
+
+def _launches_on_accelerator(jaxpr: Any) -> Iterator[jex.JaxprEqn]:
+    for equation in jaxpr.eqns:
+        if is_launch(equation):
+            yield equation
+        elif equation.params.get("branches_platforms"):
+            yield from _launches_on_accelerator(jaxprs.opened(equation.params["branches"][-1])[0])
+        else:
+            for inner in jex.jaxprs_in_params(equation.params):
+                yield from _launches_on_accelerator(inner)
+
+
+def _solve(lesson: int) -> list[str]:
+    """Check every solution on its cases, and return the exercises in which one is interpreted."""
+    interpreted = set()
+    for name, exercise in exercises.of_lesson(lesson).items():
+        for args in exercise.cases():
+            np.testing.assert_allclose(
+                np.asarray(exercise.solution(*args), np.float64),
+                exercise.expected(*args),
+                rtol=exercise.tolerance,
+                atol=exercise.tolerance,
+                err_msg=f"The solution of exercise {name} is wrong.",
+            )
+            traced = jax.make_jaxpr(functools.partial(exercise.solution, *args))()
+            launches = list(_launches_on_accelerator(jaxprs.opened(traced)[0]))
+            if not launches or any(launch.params["interpret"] for launch in launches):
+                interpreted.add(name)
+    return sorted(interpreted)
+
+
+def rehearse(lesson: Path, key: str, *, column: str, update: bool) -> tuple[Tally, list[str]]:
+    """What the lesson's cells launched natively, and the exercises that are interpreted."""
+    skipped = code_cells(lesson, "skip-rehearsal")
+    scope: dict[str, Any] = {"__name__": "__main__"}
+    with _offstage(column, update), host_with(key) as tally:
+        for name, source in code_cells(lesson).items():
+            if name not in skipped:
+                run_cell(name, source, scope, lesson.parent)
+        of_cells = Tally(tally.compiled, tally.emulated)
+        return of_cells, _solve(int(lesson.name[:2]))

@@ -1,0 +1,73 @@
+"""Compile one launch for a GPU, and find its PTX and its geometry among the compiler's dumps."""
+
+from __future__ import annotations
+
+import re
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from pallas_lab.offline.compiler import compile_for
+from pallas_scan.compat import jax_is_before
+from tools.emulator.errors import Unsupported
+from tools.emulator.machine import Kernel
+
+# The call in Mosaic GPU's host code: the first name is JAX 0.12's, and the second 0.11's.
+_MOSAIC_LAUNCH = r"call \w+ @mosaic_gpu_(?:build_kernel_spec|launch_kernel)\(.*"
+_TRITON_LAUNCH = (
+    r"kernel=(\w+), profile_annotation=pallas_call.*"
+    r"blocks: {(.*?)}.*block: {(.*?)}.*shmem_bytes=(\d+)"
+)
+
+
+def _texts(folder: Path, pattern: str) -> list[str]:
+    return [path.read_text() for path in folder.glob(pattern)]
+
+
+def _mosaic_parameters(host: str) -> tuple[int, ...]:
+    """The host code loads pointers from a table of buffers, and stores those that are used."""
+    table = re.findall(r"define .*ptr (%\d)\) {", host)[0]
+    slots = dict(re.findall(rf"(%\d+) = getelementptr ptr, ptr {table}, i32 (\d+)", host))
+    slots[table] = "0"
+    loads = re.findall(r"(%\d+) = load ptr, ptr (%\d+)", host)
+    loaded = {pointer: int(slots[slot]) for pointer, slot in loads if slot in slots}
+    return tuple(loaded[name] for name in re.findall(r"store ptr (%\d+)", host) if name in loaded)
+
+
+def _mosaic(folder: Path, buffers: Sequence[int]) -> Kernel:
+    for host in _texts(folder, "*.ll"):
+        if launch := re.search(_MOSAIC_LAUNCH, host):
+            if "call void @mosaic_gpu_init_tma" in host:
+                raise Unsupported("the emulator lacks TMA")
+            (ptx,) = (text for text in _texts(folder, "*.ptx") if "mosaic_gpu_kernel" in text)
+            sizes = tuple(map(int, re.findall(r"i32 (\d+)", launch[0])))
+            parameters = tuple(buffers[slot] for slot in _mosaic_parameters(host))
+            return Kernel(ptx, sizes[:3], sizes[6:9], sizes[9], parameters)
+    raise Unsupported("this JAX does not show how it launches a Mosaic GPU kernel")
+
+
+def _triton(folder: Path, buffers: Sequence[int]) -> Kernel:
+    for listing in _texts(folder, "*thunk_sequence.txt"):
+        if launch := re.search(_TRITON_LAUNCH, listing):
+            (ptx,) = (text for text in _texts(folder, "*.ptx") if f".entry {launch[1]}(" in text)
+            grid, block = (tuple(map(int, launch[i].split(","))) for i in (2, 3))
+            return Kernel(ptx, grid, block, int(launch[4]), tuple(dict.fromkeys(buffers)))
+    raise Unsupported("this JAX does not show how it launches a Triton kernel")
+
+
+def extract(
+    target: str, f: Callable[..., Any], shapes: Sequence[Any], buffers: Sequence[int]
+) -> Kernel:
+    """The one kernel that `f` launches.
+
+    `buffers` numbers the buffer of each input and then of each output. What the compiler
+    refuses is raised as it is, and `Unsupported` means that the kernel did compile.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        compiled = compile_for(target, f, *shapes, dump_to=Path(folder))
+        if jax_is_before(0, 11):
+            raise Unsupported("the emulator needs JAX 0.11 or newer")
+        if 'custom_call_target="mosaic_gpu' in compiled.hlo:
+            return _mosaic(Path(folder), buffers)
+        return _triton(Path(folder), buffers)
