@@ -1,16 +1,16 @@
-"""Put every kernel and lesson through the real GPU and TPU compilers.
+"""Put the kernels and lessons through the real GPU and TPU compilers, and check their values.
 
-With no flags, it checks the cells of the support table that do not repeat another.
+With no flags, it checks the cells of the support tables that do not repeat another.
 """
 
 from __future__ import annotations
 
 import argparse
 import json
+import os
 import re
-import time
 import traceback
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import jax
 
@@ -19,18 +19,16 @@ from pallas_lab.targets import ignore_triton_deprecation
 from pallas_scan.plan import DISABLE
 from tools import ROOT
 from tools.compile_check import support
-from tools.compile_check.rows import COLUMNS, NO_TRITON, ROWS, Column
+from tools.compile_check.rows import COLUMNS, DEFAULT, NO_TRITON, ROWS, TABLES, Column, rows_of
 from tools.compile_check.stand_in import CPU_DEVICES
 
 SUPPORT = ROOT / "docs/support.md"
-# The rows of each column that are checked by default. They include every record's own target.
-DEFAULT = {
-    "T4": "",
-    "A100": "^(?!Lesson)|Lesson (04|07|14|15)",
-    "H100": "`indrnn`|Lesson (08|12)",
-    "v5e": "^(?!Lesson)|Lesson (04|12|14)",
-}
-_ROWS_A_PROCESS = 10  # Few enough to share the work evenly, and to bound its memory.
+_ROWS_A_PROCESS = 8  # Few enough to share the work evenly, and to bound its memory.
+
+
+def _cpu_seconds() -> float:
+    """Of this process and its finished children, which other work on the machine cannot swell."""
+    return sum(os.times()[:4])
 
 
 def child(name: str, rows: str, update: bool) -> None:
@@ -40,15 +38,15 @@ def child(name: str, rows: str, update: bool) -> None:
     found = {}
     for row, check in Column(name, update).checks().items():
         if re.search(rows, row):
-            start = time.perf_counter()
+            start = _cpu_seconds()
             try:
-                found[row] = check(), f"{time.perf_counter() - start:.0f} s"
+                found[row] = check(), f"{_cpu_seconds() - start:.0f} core-seconds"
             except Exception:
                 found[row] = support.FAILED, f"\n{traceback.format_exc()[-3000:]}"
     print(json.dumps(found))
 
 
-def _in_a_child(name: str, rows: list[str], update: bool) -> dict[tuple[str, str], str]:
+def _in_a_child(name: str, rows: list[str], update: bool) -> support.Cells:
     flags = ["--child", name, "--rows", f"^({'|'.join(map(re.escape, rows))})$"]
     environment = {
         "JAX_NUM_CPU_DEVICES": str(CPU_DEVICES),
@@ -70,41 +68,58 @@ def _in_a_child(name: str, rows: list[str], update: bool) -> dict[tuple[str, str
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m tools.compile_check", description=__doc__)
-    parser.add_argument("--full", action="store_true", help="every row for every target")
-    parser.add_argument(
-        "--targets", nargs="+", choices=COLUMNS, metavar="TARGET", help=str(COLUMNS)
-    )
-    parser.add_argument("--rows", default="", help="only those that match this regular expression")
-    parser.add_argument(
-        "--update", action="store_true", help="rewrite these cells of docs/support.md, and records"
-    )
-    parser.add_argument("--child", help=argparse.SUPPRESS)
+    add = parser.add_argument
+    add("--full", action="store_true", help="every cell of the tables")
+    add("--targets", nargs="+", choices=COLUMNS, metavar="TARGET", help=f"any of {COLUMNS}")
+    add("--rows", default="", help="only those that match this regular expression")
+    add("--update", action="store_true", help="rewrite these cells of docs/support.md, and records")
+    add("--processes", type=int, default=2, help="how many run at once (default: 2)")
+    add("--child", help=argparse.SUPPRESS)
     return parser
 
 
-def main() -> int:
+def _chosen(options: argparse.Namespace) -> dict[str, list[str]]:
+    """The rows to check in each column. Naming both reaches cells that the tables leave out."""
+    patterns = DEFAULT
+    if options.full or options.targets or options.rows:
+        patterns = dict.fromkeys(options.targets or COLUMNS, options.rows)
+    anywhere = options.targets and options.rows
+    return {
+        name: [row for row in (ROWS if anywhere else rows_of(name)) if re.search(pattern, row)]
+        for name, pattern in patterns.items()
+    }
+
+
+def main(arguments: list[str] | None = None) -> int:
     parser = _parser()
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     if options.child:
         child(options.child, options.rows, options.update)
         return 0
-    chosen = DEFAULT
-    if options.full or options.targets or options.rows:
-        chosen = dict.fromkeys(options.targets or COLUMNS, options.rows)
-    jobs = []
-    for name, pattern in chosen.items():
-        rows = [row for row in ROWS if re.search(pattern, row)]
-        jobs += [
-            (name, rows[i : i + _ROWS_A_PROCESS]) for i in range(0, len(rows), _ROWS_A_PROCESS)
-        ]
+    if options.processes < 1:
+        parser.error("--processes must be at least 1")
+    try:
+        chosen = _chosen(options)
+    except re.error as error:
+        parser.error(f"--rows {options.rows!r} is not a regular expression: {error}")
+    jobs = [
+        (name, rows[i : i + _ROWS_A_PROCESS])
+        for name, rows in chosen.items()
+        for i in range(0, len(rows), _ROWS_A_PROCESS)
+    ]
     if not jobs:
-        parser.error(f"--rows {options.rows!r} matches none of {ROWS}")
-    with ThreadPoolExecutor(2) as pool:
-        parts = list(pool.map(lambda job: _in_a_child(job[0], job[1], options.update), jobs))
-    found = {at: cell for part in parts for at, cell in part.items()}
-    rows = [row for row in ROWS if any((row, name) in found for name in chosen)]
-    print(f"\nWith JAX {jax.__version__}:\n\n{support.table(found, rows, list(chosen))}\n")
-    stale = support.hold(SUPPORT, jax.__version__, found, ROWS, COLUMNS, options.update)
-    if stale:
-        print(*stale, "Run this again with --update.", sep="\n")
-    return int(bool(stale) or support.FAILED in found.values())
+        parser.error(f"nothing to check. The rows are {ROWS}, and --targets goes with --rows.")
+    problems = []
+    with ThreadPoolExecutor(options.processes) as pool:
+        for job in as_completed(pool.submit(_in_a_child, *job, options.update) for job in jobs):
+            found = job.result()
+            failed = (at for at, cell in found.items() if cell == support.FAILED)
+            problems += [f"{row} failed on {name}." for row, name in failed]
+            stale = support.hold(SUPPORT, jax.__version__, found, TABLES, update=options.update)
+            problems += [f"{line} Run this again with --update." for line in stale]
+    verdict = "Failed" if problems else "Passed"
+    minutes = _cpu_seconds() / 60
+    print(
+        *problems, f"{verdict} with JAX {jax.__version__}, in {minutes:.1f} core-minutes.", sep="\n"
+    )
+    return int(bool(problems))

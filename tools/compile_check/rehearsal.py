@@ -59,14 +59,12 @@ def _is_newest_pinned() -> bool:
     return pinned[-1:] == [jax.__version__]
 
 
-def _held_to_record(
-    column: str, update: bool, record: str, *job: Any
-) -> tuple[dict[str, Any], str]:
+def _held_to_record(key: str, update: bool, record: str, *job: Any) -> tuple[dict[str, Any], str]:
     """In the rehearsal for a record's own target and JAX, compile it again and compare."""
     path = reports.RECORDS / f"{record}.json"
     stored: Any = json.loads(path.read_text()) if path.exists() else None
     same_jax = stored is None or stored["jax"] == jax.__version__
-    if stored is None or (job[0] == column and (same_jax or (update and _is_newest_pinned()))):
+    if stored is None or (job[0] == key and (same_jax or (update and _is_newest_pinned()))):
         fresh = reports.compile_live(Path(sys.executable), *job)
         if stored is None or not same_jax or reports.parse(stored) != reports.parse(fresh):
             require(update, f"{path.name} is out of date. Run this again with --update.")
@@ -75,12 +73,12 @@ def _held_to_record(
 
 
 @contextlib.contextmanager
-def _offstage(column: str, update: bool) -> Iterator[None]:
+def _offstage(key: str, update: bool) -> Iterator[None]:
     with (
         mock.patch.object(Race, "enter", _enter_untimed),
         mock.patch.object(pallas_lab, "show_blocks", lambda *_, **__: None),
         mock.patch.object(display, "picture", lambda _, text: {"text/plain": text}),
-        mock.patch.object(reports, "obtain", functools.partial(_held_to_record, column, update)),
+        mock.patch.object(reports, "obtain", functools.partial(_held_to_record, key, update)),
         mock.patch.dict(os.environ, {display.STATIC: "1"}),
         contextlib.redirect_stdout(io.StringIO()),
     ):
@@ -117,11 +115,11 @@ def _solve(lesson: int) -> list[str]:
     return sorted(interpreted)
 
 
-def rehearse(lesson: Path, key: str, *, column: str, update: bool) -> tuple[Tally, list[str]]:
+def rehearse(lesson: Path, key: str, *, update: bool) -> tuple[Tally, list[str]]:
     """What the lesson's cells launched natively, and the exercises that are interpreted."""
     skipped = code_cells(lesson, "skip-rehearsal")
     scope: dict[str, Any] = {"__name__": "__main__"}
-    with _offstage(column, update), host_with(key) as tally:
+    with _offstage(key, update), host_with(key) as tally:
         for name, source in code_cells(lesson).items():
             if name not in skipped:
                 run_cell(name, source, scope, lesson.parent)

@@ -1,4 +1,4 @@
-"""The rows and columns of the support table, and the check behind each cell."""
+"""The rows and columns of the support tables, and the check behind each cell."""
 
 from __future__ import annotations
 
@@ -8,16 +8,27 @@ from pathlib import Path
 
 import numpy as np
 
-from pallas_scan import dispatch
+from pallas_scan import dispatch, routes
 from pallas_scan.backends import BACKENDS, COMPILERS
 from pallas_scan.compat import jax_is_before
-from pallas_scan.hardware import DEVICES
-from pallas_scan.plan import Backend
+from pallas_scan.hardware import AMPERE, DEVICES
+from pallas_scan.plan import Backend, Refused
 from tools import lessons
 from tools.compile_check import machine_code, rehearsal, require, values
+from tools.compile_check.support import Table
 
 NO_TRITON = ", no Triton"
-COLUMNS = (*DEVICES, f"A100{NO_TRITON}", f"H100{NO_TRITON}")
+COLUMNS = (*DEVICES, f"H100{NO_TRITON}")
+# One column for each route that a lesson can take. Before JAX 0.11, a T4 has no route.
+LESSON_COLUMNS = ("T4", "A100", f"H100{NO_TRITON}", "v5e")[jax_is_before(0, 11) :]
+# The rows of each column that are checked by default. They include every record's own target.
+DEFAULT = {
+    "T4": "",
+    "A100": "^(?!Lesson)|Lesson (04|07|14|15)",
+    "H100": "`indrnn`, mosaic_gpu",
+    f"H100{NO_TRITON}": "Lesson (08|12)",
+    "v5e": "^(?!Lesson)|Lesson (04|12|14)",
+}
 EMULATED, COMPILED = "native, emulated", "native, compiled"
 # On a GPU that has only Mosaic GPU, these lessons and all their solutions must be native.
 NATIVE_LESSONS = (1, 2, 3, 4, 5, 7, 8, 9, 10, 11, 13)
@@ -27,81 +38,62 @@ class Column:
     """The checks for one target. Each returns the text of its cell, or raises."""
 
     def __init__(self, name: str, update: bool = False) -> None:
-        self.name, self.key, self.update = name, name.removesuffix(NO_TRITON), update
+        self.key, self.update = name.removesuffix(NO_TRITON), update
         self.device = DEVICES[self.key]
 
     @property
     def automatic(self) -> Backend:
         return dispatch.automatic_backend(self.device, np.float32, "indrnn")
 
+    def _emulated(self, backend: Backend, check: Callable[[str, str], None]) -> str:
+        """The cell of a kernel that has compiled, once its values are checked if they can be."""
+        if not values.can_emulate(backend.name):
+            return COMPILED
+        check(self.key, backend.name)
+        return EMULATED
+
     def indrnn(self, backend: Backend) -> str:
         if self.device.platform not in backend.platforms:
             return ""
         if backend.why_not_native(self.device):
             return "interpreted"
-        if values.can_emulate(backend.name):
-            values.check_indrnn(self.key, backend.name)
-            return EMULATED
         machine_code.check_indrnn(self.key, backend.name)
-        return COMPILED
+        return self._emulated(backend, values.check_indrnn)
 
     def parallel(self) -> str:
         if self.automatic is dispatch.XLA:
             return "xla"
-        if values.can_emulate(self.automatic.name):
-            values.check_parallel(self.key, self.automatic.name)
-            return EMULATED
         machine_code.check_parallel(self.key, self.automatic.name)
-        return COMPILED
-
-    @property
-    def _native(self) -> list[Backend]:
-        return [b for b in COMPILERS.values() if not b.why_not_native(self.device)]
+        return self._emulated(self.automatic, values.check_parallel)
 
     def first_kernel(self) -> str:
-        if not self._native:
+        try:
+            route = routes.route(self.device)
+        except Refused:
             return "interpreted"
-        if values.can_emulate(self._native[0].name):
-            values.check_first_kernel(self.key)
-            return EMULATED
         machine_code.check_first_kernel(self.key)
-        return COMPILED
-
-    def machine_code(self) -> str:
-        """Where the rows above emulate, they read no machine code, and so need no disassembler."""
-        if not self._native:
-            return ""
-        for backend in self._native:
-            if values.can_emulate(backend.name):
-                machine_code.check_indrnn(self.key, backend.name)
-        if values.can_emulate(self.automatic.name):
-            machine_code.check_parallel(self.key, self.automatic.name)
-        if values.can_emulate(self._native[0].name):
-            machine_code.check_first_kernel(self.key)
-        return "as required" if self.device.kind == "gpu" else ""
+        return self._emulated(route, values.check_first_kernel)
 
     def autotune(self) -> str:
         if self.automatic is dispatch.XLA:
-            return ""
+            return "xla"
         machine_code.check_candidates(self.key, self.automatic)
         return COMPILED
 
     def diagnose(self) -> str:
-        if self.name != "v5e":
+        if self.device.kind != "tpu":
             return ""
         machine_code.check_diagnosis(self.key)
         return "agrees"
 
     def faulty_copy(self) -> str:
-        if self.name != "A100" or not values.can_emulate("mosaic_gpu"):
+        if self.device.capability[:1] != AMPERE[:1] or not values.can_emulate("mosaic_gpu"):
             return ""
         values.check_faulty_copy(self.key)
         return "wrong, emulated"
 
     def lesson(self, path: Path) -> str:
-        tally, interpreted = rehearsal.rehearse(
-            path, self.key, column=self.name, update=self.update
-        )
+        tally, interpreted = rehearsal.rehearse(path, self.key, update=self.update)
         only_mosaic = self.device.kind == "gpu" and BACKENDS["triton"].why_not_native(self.device)
         if only_mosaic and int(path.name[:2]) in NATIVE_LESSONS and not jax_is_before(0, 11):
             require(tally.compiled, f"{path.name} runs nothing natively")
@@ -116,7 +108,6 @@ class Column:
             **{f"`indrnn`, {n}": functools.partial(self.indrnn, b) for n, b in COMPILERS.items()},
             "`indrnn_parallel`": self.parallel,
             "`indrnn_pallas`": self.first_kernel,
-            "Machine code": self.machine_code,
             "`autotune`": self.autotune,
             "`diagnose`": self.diagnose,
             "JAX's strided copy": self.faulty_copy,
@@ -125,3 +116,16 @@ class Column:
 
 
 ROWS = tuple(Column(COLUMNS[0]).checks())
+_LESSONS = tuple(row for row in ROWS if row.startswith("Lesson"))
+# These are checked on one target each, and the page describes them in words.
+_SINGLE = {"`diagnose`": "v5e", "JAX's strided copy": "A100"}
+TABLES = (
+    Table("Kernel", [row for row in ROWS if row not in (*_LESSONS, *_SINGLE)], tuple(DEVICES)),
+    Table("Lesson", _LESSONS, LESSON_COLUMNS),
+)
+
+
+def rows_of(column: str) -> list[str]:
+    """All that `--full` checks in a column."""
+    shown = {row for table in TABLES if column in table.columns for row in table.rows}
+    return [row for row in ROWS if row in shown or _SINGLE.get(row) == column]

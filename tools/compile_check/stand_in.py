@@ -37,13 +37,22 @@ def _as_pallas_call(call: Call, *inputs: Any) -> Any:
     """A `plgpu.kernel` over a plain grid, for the interpreter that XLA compiles."""
     (mesh,), (body,) = call.params["meshes"], call.params["jaxprs"]
 
-    def kernel(*refs: Any) -> None:
-        jaxprs.evaluate(*jaxprs.opened(body), refs)
+    def apply(equation: Any, operands: list[Any]) -> Sequence[Any]:
+        name, params = equation.primitive.name, equation.params
+        if name == "axis_index":
+            return [pl.program_id(mesh.grid_names.index(params["axis_name"]))]
+        if name == "run_scoped":
+            inner = params["jaxpr"]
+            if len(inner.constvars) + len(inner.invars) == len(operands):  # It has no scratch.
+                return jaxprs.evaluate(inner, (), operands, apply=apply)
+        return jaxprs.bind(equation, operands)
 
-    grid: Any = tuple(zip(mesh.grid_names, mesh.grid, strict=True))
+    def kernel(*refs: Any) -> None:
+        jaxprs.evaluate(*jaxprs.opened(body), refs, apply=apply)
+
     aliases = dict(call.params["input_output_aliases"])
     launch = pl.pallas_call(
-        kernel, call.outputs, grid=grid, input_output_aliases=aliases, interpret=True
+        kernel, call.outputs, grid=mesh.grid, input_output_aliases=aliases, interpret=True
     )
     return launch(*inputs)
 

@@ -72,13 +72,13 @@ def check_parallel(key: str, backend: str) -> None:
     _require_launched(launches, *(f"indrnn_{name}_{backend}" for name in passes))
 
 
-def check_first_kernel(key: str) -> None:
+def check_first_kernel(key: str, backend: str) -> None:
     x, whh = example((37, 202))
     with emulate(key) as launches:
         for width in (1, 4, 128):
             states = indrnn_pallas(x, whh, block_shape=(len(x), width))
             verify(f"Width {width}", states, indrnn_reference(x, whh))
-    require(len(launches) == 3, f"{len(launches)} of three widths ran natively")
+    require(len(launches) == 3, f"{len(launches)} of three widths ran on {backend}")
 
 
 def _through_a_pipeline(x: np.ndarray) -> jax.Array:
