@@ -11,6 +11,8 @@ from pallas_lab.analysis.boxes import Boxes, Cover, region, volume
 from pallas_lab.analysis.footprint import Access, Footprint, in_array
 from pallas_lab.analysis.launches import Call, CannotTell, Operand
 from pallas_lab.diagnosis.findings import Finding, unanalysed
+from pallas_lab.diagnosis.mistakes import readers_line
+from pallas_scan import jaxprs
 
 _OVERHANG = {
     "triton": "Before JAX 0.12, Triton then touches the next row or another array. Pad the array "
@@ -107,6 +109,14 @@ def _why_astray(operand: Operand, starts: np.ndarray) -> str:
     )
 
 
+def _where_the_map_is(operand: Operand) -> str:
+    if operand.mapping is None:
+        return ""
+    source = jaxprs.opened(operand.mapping.index_map_jaxpr)[0].debug_info
+    line = readers_line(source.func_filename, source.func_lineno)
+    return f" The map is on {line}." if line else ""
+
+
 class Examination:
     """The checks on one operand or scratch buffer. With no footprint, only blocks are judged."""
 
@@ -136,7 +146,7 @@ class Examination:
                 "out_of_bounds",
                 f"The index map of {self.name} sends {self._who(astray.program)} outside its "
                 f"array of shape {shape}, starting with `{astray.region(0)}`. "
-                f"{_why_astray(self.operand, self.starts)}",
+                f"{_why_astray(self.operand, self.starts)}{_where_the_map_is(self.operand)}",
             )
         for access in self.certain:
             if len(bad := access.local[access.local.leave(block)]):

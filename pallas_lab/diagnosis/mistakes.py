@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import ast
+import linecache
 import re
 import sysconfig
 import traceback
 from pathlib import Path
+from types import FrameType
 
 import jax
+import numpy as np
 
 from pallas_lab import display
 
@@ -16,6 +20,8 @@ _LIBRARIES = (
     str(Path(jax.__file__).parent.parent),
     *(str(Path(__file__).parents[2] / name) for name in ("pallas_lab", "pallas_scan")),
 )
+_STATIC = ("shape", "dtype", "ndim", "size")
+_NOT_THE_DEVICE = "No device is at fault: the same happens with `interpret=True`."
 # A pattern of the error's type and text, and what to do about it. The first match wins.
 _FIXES = {
     r"captur": "The kernel or an index map uses an array from the enclosing function. A kernel "
@@ -51,20 +57,68 @@ _FIXES = {
 }
 
 
-def readers_line(error: BaseException) -> str | None:
-    """The innermost line of the traceback that belongs to no library, as Markdown."""
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
-    if not own:
+def readers_line(file: str | None, number: int | None) -> str | None:
+    """A line of source as Markdown, unless it is a library's."""
+    if not (file and number) or file.startswith(_LIBRARIES):
         return None
-    where = f"Line {own[-1].lineno}, in `{own[-1].name}`"
-    return f"{where}, `{own[-1].line}`," if own[-1].line else f"{where},"
+    text = linecache.getline(file, number).strip()
+    return f"line {number}, `{text}`" if text else f"line {number}"
 
 
-def explain(error: BaseException) -> str:
-    """Where it went wrong, what JAX said, and the usual fix."""
+def _readers_frames(error: BaseException) -> list[tuple[FrameType, int]]:
+    """Generated code, such as a dataclass's, has no file of its own, so its module's counts."""
+    return [
+        (frame, number)
+        for frame, number in traceback.walk_tb(error.__traceback__)
+        if not frame.f_code.co_filename.startswith(_LIBRARIES)
+        and not str(frame.f_globals.get("__file__")).startswith(_LIBRARIES)
+    ]
+
+
+def _captured(error: BaseException) -> str | None:
+    """JAX objects to a captured array only at the launch. Find where the kernel names it."""
+    if not (found := re.search(r" at (.+):(\d+) captures constants", str(error))):
+        return None
+    file, start = found[1], int(found[2])
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except SyntaxError:  # A cell with IPython's magics.
+        return None
+    kernels = (n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef) and n.lineno == start)
+    nodes = list(ast.walk(next(kernels, ast.Pass())))
+    names = [n for n in nodes if isinstance(n, ast.Name)]
+    own = {n.arg for n in nodes if isinstance(n, ast.arg)}
+    own |= {n.id for n in names if isinstance(n.ctx, ast.Store)}
+    only_sizes = [n.value for n in nodes if isinstance(n, ast.Attribute) and n.attr in _STATIC]
+    only_sizes += [a for n in nodes if isinstance(n, ast.Call) for a in n.args if _is_len(n)]
+    scope: dict[str, object] = {}
+    for frame, _ in _readers_frames(error):
+        scope |= {**frame.f_globals, **frame.f_locals}
+    for name in sorted(names, key=lambda n: (n.lineno, n.col_offset)):
+        outside = name.id not in own and isinstance(scope.get(name.id), jax.Array | np.ndarray)
+        if outside and name not in only_sizes and (line := readers_line(file, name.lineno)):
+            fix = "pass the array as one more input"
+            if f"{name.id}_ref" in own:
+                fix = f"load it with `{name.id}_ref[...]`"
+            return (
+                f"On {line}, the kernel captures `{name.id}`, an array from outside it. "
+                f"A kernel can reach only its Refs: {fix}."
+            )
+    return None
+
+
+def _is_len(call: ast.Call) -> bool:
+    return isinstance(call.func, ast.Name) and call.func.id == "len"
+
+
+def explain(error: BaseException, otherwise: str = _NOT_THE_DEVICE) -> str:
+    """Where it went wrong, what JAX said, and the usual fix if there is one."""
+    if captured := _captured(error):
+        return captured
     text = f"{type(error).__name__}: {error}"
     fixes = (fix for pattern, fix in _FIXES.items() if re.search(pattern, text, re.DOTALL))
-    fix = next(fixes, "No device is at fault: the same happens with `interpret=True`.")
     said = display.summary(error, 240).replace("`", "'")
-    return f"{readers_line(error) or 'It'} raised `{said}`. {fix}"
+    where = "It"
+    for frame, number in _readers_frames(error)[-1:]:
+        where = f"In `{frame.f_code.co_name}`, {readers_line(frame.f_code.co_filename, number)},"
+    return f"{where} raised `{said}`. {next(fixes, otherwise)}".rstrip()

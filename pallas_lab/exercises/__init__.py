@@ -18,11 +18,12 @@ from pallas_lab.analysis.launches import Call, CannotTell, describe, trace
 from pallas_lab.analysis.tracing import equations, is_launch, kernel_equations
 from pallas_lab.devices import current_device
 from pallas_lab.diagnosis import diagnose
-from pallas_lab.diagnosis.findings import Finding
+from pallas_lab.diagnosis.findings import Finding, Findings, without_repeats
 from pallas_lab.diagnosis.gpu import INTERPRETED
 from pallas_lab.diagnosis.memory import name_programs
 from pallas_lab.diagnosis.mistakes import explain
 from pallas_lab.exercises.exercise import Exercise
+from pallas_lab.exercises.source import without_annotations
 from pallas_scan import jaxprs
 from pallas_scan.backends import BACKENDS
 from pallas_scan.compat import triton_by_default
@@ -99,6 +100,10 @@ def _why_not_a_kernel(jaxpr: Any) -> str | None:
     return None
 
 
+def _views(exercise: Exercise, call: Call) -> list[viewer.View]:
+    return viewer.views(call, on_tpu=exercise.targets == ("tpu",))
+
+
 def _compare(exercise: Exercise, result: Any, expected: np.ndarray, call: Call) -> tuple[str, Any]:
     """Say where the result is wrong, and give the program that wrote that element."""
     result = np.asarray(result, np.float64)
@@ -113,7 +118,7 @@ def _compare(exercise: Exercise, result: Any, expected: np.ndarray, call: Call) 
     )
     output = call.operands[-1]
     try:
-        boxes = viewer.views(call)[-1].boxes
+        boxes = _views(exercise, call)[-1].boxes
     except CannotTell:
         return text, None
     if len(output.shape) != result.ndim or any(np.less(output.shape, result.shape)):
@@ -134,6 +139,19 @@ def _excused(exercise: Exercise, finding: Finding) -> bool:
     return finding.kind == "unanalysed" and bool(expected)
 
 
+def _notes(exercise: Exercise, diagnosis: list[Findings]) -> list[str]:
+    """Each finding once, under all the devices that it holds for."""
+    devices: dict[Finding, list[str]] = {}
+    for target, findings in zip(exercise.targets, diagnosis, strict=True):
+        for finding in findings:
+            if not _excused(exercise, finding):
+                devices.setdefault(finding, []).append(f"a {target.upper()}")
+    groups: dict[str, list[Finding]] = {}
+    for whole, finding in zip(devices, without_repeats(devices), strict=True):
+        groups.setdefault(" and ".join(devices[whole]), []).append(finding)
+    return [Findings(findings, names)._repr_markdown_() for names, findings in groups.items()]
+
+
 def _faults(
     exercise: Exercise, f: Callable[..., Any], args: tuple[Any, ...]
 ) -> tuple[list[str], Any]:
@@ -141,11 +159,11 @@ def _faults(
     jaxpr, launches = trace(f, *args)
     with triton_by_default():  # An answer that names no back end is not judged by JAX's version.
         diagnosis = [diagnose(f, *args, target=target) for target in exercise.targets]
-    for findings in diagnosis:
-        findings[:] = [finding for finding in findings if not _excused(exercise, finding)]
-    notes = [findings._repr_markdown_() for findings in diagnosis if findings]
+    notes = _notes(exercise, diagnosis)
     if reason := _why_not_a_kernel(jaxpr):
         return [reason], None
+    if exercise.one_launch and len(launches) > 1:
+        return [f"It takes {len(launches)} launches. Do all the work in one kernel."], None
     call = describe(*launches[-1])
     expected, program, text = exercise.expected(*args), None, ""
     # A kernel with findings could bring a real device down, so only a CPU runs it.
@@ -161,7 +179,7 @@ def _faults(
     if not any(faults):
         return [], None
     try:
-        picture = viewer.picture(call, viewer.views(call), program)
+        picture = viewer.picture(call, _views(exercise, call), program)
     except CannotTell:
         picture = None
     return list(filter(None, faults)), picture
@@ -179,7 +197,7 @@ def check(name: str, f: Callable[..., Any]) -> Verdict:
                 "not attempted", f"Exercise {name} is not attempted yet: replace `lab.todo()`."
             )
         except Exception as error:
-            faults, picture = [explain(error)], None
+            faults, picture = [explain(error, otherwise="")], None
         if faults:
             given = ", ".join(
                 f"`{a.dtype}{list(a.shape)}`" if hasattr(a, "shape") else f"`{a}`" for a in args
@@ -194,6 +212,6 @@ def check(name: str, f: Callable[..., Any]) -> Verdict:
 
 
 def reveal(name: str) -> None:
-    """Show a solution. It is the very code that the course's tests put through the check."""
+    """Show a solution, ready to paste over the function of the same name in the exercise."""
     exercise = _find(name)
-    display.show_source(exercise.shown or exercise.solution)
+    display.show_code(without_annotations(exercise.shown or exercise.solution))

@@ -28,6 +28,7 @@ class Exercise:
     rule: Callable[[Call], str | None] = lambda call: None  # Anything else that the task asks.
     tolerance: float = 1e-4
     partly_checked: bool = False  # Whether `diagnose` has to leave something unanalysed.
+    one_launch: bool = False  # Whether the task allows only one.
     shown: Callable[..., Any] | None = None  # What to reveal, if the reader writes only a part.
 
 
@@ -97,6 +98,15 @@ def loads_ahead(count: int, width: int = 128) -> Callable[[Call], str | None]:
         return has_blocks(width)(call)
 
     return rule
+
+
+def stores_once(call: Call) -> str | None:
+    """A rule: a row of 128 for each program, which is not stored again at every step."""
+    writes = [a.local for a in follow(call).accesses if a.writes and a.operand < len(call.operands)]
+    rows = sum(int((w.high - w.low).prod(axis=1).sum()) for w in writes) // 128
+    if rows > 2 * len(call.programs):  # It may clear the output first.
+        return "The values are right, but it stores at every step. Store once, after the loop."
+    return has_blocks(1, 128)(call)
 
 
 def sequences(*shapes: tuple[int, ...]) -> Callable[[], list[tuple[Any, ...]]]:

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_lab import launcher as lab
-from pallas_lab.exercises.exercise import Exercise, Ref, has_blocks, sequences
+from pallas_lab.exercises.exercise import Exercise, Ref, sequences, stores_once
 from pallas_lab.reference import indrnn_reference
 
 
@@ -94,6 +94,6 @@ EXERCISES = {
         lambda x, whh: indrnn_reference(x, whh)[-1:],
         sequences((8, 256), (21, 300), (1, 5)),
         ("row", "channel"),
-        rule=has_blocks(1, 128),
+        rule=stores_once,
     ),
 }

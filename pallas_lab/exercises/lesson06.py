@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_lab import launcher as lab
+from pallas_lab.analysis.launches import Call
 from pallas_lab.devices import current_device
 from pallas_lab.exercises.exercise import Exercise, Ref, has_blocks, normal
 
@@ -49,53 +50,62 @@ def fold(x: Array) -> Array:
     )(x)
 
 
-def cumulative(x: Array) -> Array:
-    from jax.experimental.pallas import triton as pltriton
+if device.triton_params():
 
-    steps, channels = x.shape
+    def cumulative(x: Array) -> Array:
+        from jax.experimental.pallas import triton as pltriton
 
-    def kernel(x_ref: Ref, out_ref: Ref) -> None:
-        inside = pl.program_id(0) * 128 + jnp.arange(128) < channels
+        steps, channels = x.shape
 
-        def step(t: Array, total: Array) -> Array:
-            total += pltriton.load(x_ref.at[t], mask=inside, other=0.0).astype(jnp.float32)
-            pltriton.store(out_ref.at[t], total.astype(out_ref.dtype), mask=inside)
-            return total
+        def kernel(x_ref: Ref, out_ref: Ref) -> None:
+            inside = pl.program_id(0) * 128 + jnp.arange(128) < channels
 
-        lax.fori_loop(0, steps, step, jnp.zeros(128, jnp.float32))
+            def step(t: Array, total: Array) -> Array:
+                total += pltriton.load(x_ref.at[t], mask=inside, other=0.0).astype(jnp.float32)
+                pltriton.store(out_ref.at[t], total.astype(out_ref.dtype), mask=inside)
+                return total
 
-    columns = pl.BlockSpec((steps, 128), lambda j: (0, j))
-    return lab.pallas_call(
-        kernel,
-        out_shape=jax.ShapeDtypeStruct(x.shape, x.dtype),
-        grid=(pl.cdiv(channels, 128),),
-        in_specs=[columns],
-        out_specs=columns,
-        interpret=device.cannot(tpu="masked loads belong to Triton"),
-    )(x)
+            lax.fori_loop(0, steps, step, jnp.zeros(128, jnp.float32))
+
+        columns = pl.BlockSpec((steps, 128), lambda j: (0, j))
+        return lab.pallas_call(
+            kernel,
+            out_shape=jax.ShapeDtypeStruct(x.shape, x.dtype),
+            grid=(pl.cdiv(channels, 128),),
+            in_specs=[columns],
+            out_specs=columns,
+            interpret=device.cannot(tpu="masked loads belong to Triton"),
+        )(x)
+
+else:
+
+    def cumulative(x: Array) -> Array:
+        steps, channels = x.shape
+
+        def kernel(x_ref: Ref, out_ref: Ref) -> None:
+            def step(t: Array, total: Array) -> Array:
+                total += x_ref[t].astype(jnp.float32)
+                out_ref[t] = total.astype(out_ref.dtype)
+                return total
+
+            lax.fori_loop(0, steps, step, jnp.zeros(128, jnp.float32))
+
+        x = jnp.pad(x, [(0, 0), (0, -channels % 128)])
+        columns = pl.BlockSpec((steps, 128), lambda j: (0, j))
+        return lab.pallas_call(
+            kernel,
+            out_shape=jax.ShapeDtypeStruct(x.shape, x.dtype),
+            grid=(x.shape[1] // 128,),
+            in_specs=[columns],
+            out_specs=columns,
+            interpret=device.cannot(tpu="single bfloat16 rows"),
+        )(x)[:, :channels]
 
 
-def cumulative_padded(x: Array) -> Array:
-    steps, channels = x.shape
-
-    def kernel(x_ref: Ref, out_ref: Ref) -> None:
-        def step(t: Array, total: Array) -> Array:
-            total += x_ref[t].astype(jnp.float32)
-            out_ref[t] = total.astype(out_ref.dtype)
-            return total
-
-        lax.fori_loop(0, steps, step, jnp.zeros(128, jnp.float32))
-
-    x = jnp.pad(x, [(0, 0), (0, -channels % 128)])
-    columns = pl.BlockSpec((steps, 128), lambda j: (0, j))
-    return lab.pallas_call(
-        kernel,
-        out_shape=jax.ShapeDtypeStruct(x.shape, x.dtype),
-        grid=(x.shape[1] // 128,),
-        in_specs=[columns],
-        out_specs=columns,
-        interpret=device.cannot(tpu="single bfloat16 rows"),
-    )(x)[:, :channels]
+def _two_axes(call: Call) -> str | None:
+    if len(call.grid) != 2:
+        return f"The values are right, but the grid should keep both axes, and it is {call.grid}."
+    return None
 
 
 def _positive_bfloat16() -> list[tuple[Any, ...]]:
@@ -114,9 +124,10 @@ EXERCISES = {
         lambda x: x.reshape(-1, 8, x.shape[1]).sum(axis=0),
         lambda: [normal(shape) for shape in ((16, 256), (40, 300), (8, 128))],
         targets=("tpu",),
+        rule=_two_axes,
     ),
     "6c": Exercise(
-        cumulative if device.triton_params() else cumulative_padded,
+        cumulative,
         lambda x: np.cumsum(x.astype(np.float64), axis=0),
         _positive_bfloat16,
         ("time step", "channel"),

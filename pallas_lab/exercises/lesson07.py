@@ -13,6 +13,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_lab import launcher as lab
+from pallas_lab.analysis.launches import Call
 from pallas_lab.exercises.exercise import Exercise, Ref, normal
 
 
@@ -70,6 +71,13 @@ def _softmax(x: np.ndarray) -> np.ndarray:
     return weights / weights.sum(axis=1, keepdims=True)
 
 
+def _eight_rows(call: Call) -> str | None:
+    if len(call.programs) != pl.cdiv(call.operands[-1].shape[0], 8):
+        return f"The values are right, but a grid of {call.grid} is not eight rows per program."
+    return None
+
+
+FAR_APART = np.float32([[200], [-300], [500]])  # No one shift suits all three rows.
 EXERCISES = {
     "7a": Exercise(
         functools.partial(elementwise, triangle_kernel),
@@ -77,10 +85,14 @@ EXERCISES = {
         _pairs,
         shown=triangle_kernel,
     ),
-    "7b": Exercise(one_launch, lambda v, g: 2 * g / (1 + 10 * np.abs(v - 1)) ** 2, _pairs),
+    "7b": Exercise(
+        one_launch, lambda v, g: 2 * g / (1 + 10 * np.abs(v - 1)) ** 2, _pairs, one_launch=True
+    ),
     "7c": Exercise(
         softmax,
         _softmax,
-        lambda: [normal((16, 128)), normal((11, 5)), (normal((3, 200))[0] + 200,)],
+        lambda: [normal((16, 128)), normal((11, 5)), (normal((3, 200))[0] + FAR_APART,)],
+        rule=_eight_rows,
+        one_launch=True,
     ),
 }

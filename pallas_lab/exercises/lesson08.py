@@ -85,8 +85,8 @@ def running_maximum(x: Array) -> Array:
     )(x)[:, :channels]
 
 
-def _halves(*shapes: tuple[int, ...]) -> list[tuple[Any, ...]]:
-    return [(x.astype(jnp.bfloat16),) for x in normal(*shapes)]
+def _halves(*shapes: tuple[int, ...], scale: float = 1) -> list[tuple[Any, ...]]:
+    return [((scale * x).astype(jnp.bfloat16),) for x in normal(*shapes)]
 
 
 def _one_word(call: Call) -> str | None:
@@ -115,7 +115,7 @@ EXERCISES = {
     "8c": Exercise(
         running_maximum,
         lambda x: np.maximum.accumulate(x.astype(np.float64)),
-        lambda: _halves((8, 256), (24, 300), (16, 3)),
+        lambda: [*_halves((8, 256), (24, 300)), *_halves((16, 3), scale=-1e6)],
         ("time step", "channel"),
         targets=("gpu",),
         rule=loads_ahead(8, 256),

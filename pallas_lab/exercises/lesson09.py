@@ -66,7 +66,8 @@ def running_sum(x: Array) -> Array:
 
 
 def there_and_back(x: Array) -> Array:
-    sums, pull_back = jax.vjp(running_sum, x)
+    sums, _ = jax.vjp(running_sum, x)
+    _, pull_back = jax.vjp(running_sum, jnp.zeros_like(x))  # The same gradient holds everywhere.
     return pull_back(sums)[0]
 
 

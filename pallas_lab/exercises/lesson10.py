@@ -103,5 +103,6 @@ EXERCISES = {
         lambda x, w, whh: indrnn_reference(np.float64(x) @ w, whh),
         lambda: [(*normal((t, 2), (2, c)), example((c,))[1]) for t, c in ((4, 128), (13, 300))],
         AXES,
+        one_launch=True,
     ),
 }

@@ -56,7 +56,8 @@ def _spikes(x: np.ndarray, *, subtract: bool = False, tire: bool = False) -> np.
 
 
 def _currents() -> list[tuple[Any, ...]]:
-    return [(x + 0.5,) for x in normal((5, 128), (31, 256))]
+    short, long = (x + 0.5 for x in normal((5, 128), (31, 256)))
+    return [(np.round(4 * short) / 4,), (long,)]  # Quarters land exactly on the threshold.
 
 
 AXES = ("time step", "neuron")

@@ -96,6 +96,11 @@ def sum_of_tiles(x: Array) -> Array:
 def _copies_by_hand(call: Call) -> str | None:
     if "dma_start" not in {equation.primitive.name for equation in jaxprs.equations(call.body)}:
         return "The values are right, but the kernel should start its own copies."
+    scratch = [ref.aval for ref in call.body.invars[len(call.operands) :]]
+    room = sum(ref.size for ref in scratch if ref.dtype == call.operands[0].dtype)
+    steps, channels = call.operands[0].shape[0], call.operands[0].shape[-1]
+    if steps > 8 and room < 2 * 8 * min(channels, 128):
+        return "The values are right, but it needs two buffers, to fetch one tile ahead."
     return None
 
 

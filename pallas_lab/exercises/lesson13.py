@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,9 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_lab import launcher as lab
+from pallas_lab import viewer
+from pallas_lab.analysis.boxes import Cover, volume
+from pallas_lab.analysis.launches import Call
 from pallas_lab.exercises.exercise import Exercise, Ref, has_grid, normal, sequences
 from pallas_lab.reference import example, indrnn_reference
 
@@ -87,6 +91,27 @@ def _linear(x: np.ndarray, whh: np.ndarray, start: Any = None) -> np.ndarray:
     return indrnn_reference(x, whh, start, lambda z: z)
 
 
+def _far_below_zero() -> tuple[np.ndarray]:
+    """Ten chunks. Each of them holds the maximum of some channel."""
+    (x,) = normal((80, 128))
+    return (1e4 * x - 1e6,)
+
+
+def _parallel_in_time(call: Call) -> str | None:
+    """One program for each chunk, and the last of them does not go through all of time."""
+    size = math.prod(call.operands[-1].shape)
+    if fault := has_grid(lambda *_: (size // (8 * 128),))(call):
+        return fault
+    for view in viewer.views(call):
+        last = Cover(view.boxes[view.boxes.program == len(call.programs) - 1], view.operand.shape)
+        if len(call.programs) > 4 and volume(last.cells(last.count > 0)) > size // 2:
+            return (
+                f"The values are right, but the last program goes through `{view.operand.name}` "
+                "from the start. It needs only its own chunk, and a summary of each one before."
+            )
+    return None
+
+
 SHAPES = ((2, 4, 128), (5, 11, 128))
 AXES = ("chunk", "row", "channel")
 EXERCISES = {
@@ -107,8 +132,8 @@ EXERCISES = {
     "13c": Exercise(
         parallel_maximum,
         np.maximum.accumulate,
-        lambda: [normal((16, 128)), normal((40, 128))],
+        lambda: [normal((16, 128)), _far_below_zero()],
         ("time step", "channel"),
-        rule=has_grid(lambda *shape: (int(np.prod(shape)) // (8 * 128),)),
+        rule=_parallel_in_time,
     ),
 }

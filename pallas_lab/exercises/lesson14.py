@@ -9,8 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.experimental import pallas as pl
+from jax import Array
 
 from pallas_lab import launcher as lab
 from pallas_lab.analysis.launches import Call
@@ -40,22 +39,21 @@ def sum_of_squares(x: Array) -> Array:
 
     def on_shard(x: Array) -> Array:
         mine = launch(squares_kernel, (1, x.shape[1]), x)
-        return lax.psum(mine, "all")
+        return jax.lax.psum(mine, "all")
 
     return across(on_shard, in_specs=jax.P("all"), out_specs=jax.P())(x)
 
 
 def sharded_changes(x: Array) -> Array:
     def kernel(x_ref: Ref, before_ref: Ref, out_ref: Ref) -> None:
-        def step(t: Array, before: Array) -> Array:
-            row = x_ref[pl.ds(t, 1)]
-            out_ref[pl.ds(t, 1)] = row - before
-            return row
-
-        lax.fori_loop(0, x_ref.shape[0], step, before_ref[...])
+        before = before_ref[...]
+        for t in range(x_ref.shape[0]):
+            row = x_ref[t : t + 1]
+            out_ref[t : t + 1] = row - before
+            before = row
 
     def on_shard(x: Array) -> Array:
-        before = lax.ppermute(x[-1:], "all", [(i, i + 1) for i in range(3)])
+        before = jax.lax.ppermute(x[-1:], "all", [(i, i + 1) for i in range(3)])
         return launch(kernel, x.shape, x, before)
 
     return across(on_shard, in_specs=jax.P("all"), out_specs=jax.P("all"))(x)
@@ -82,6 +80,7 @@ EXERCISES = {
         sum_of_squares,
         lambda x: (x * x).sum(axis=0, keepdims=True),
         lambda: [normal((32, 128)), normal((4, 256))],
+        rule=_sharded(0, (8, 1)),
     ),
     "14c": Exercise(
         sharded_changes,

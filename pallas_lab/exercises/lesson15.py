@@ -12,6 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_lab import launcher as lab
+from pallas_lab.analysis.footprint import follow
 from pallas_lab.analysis.launches import Call
 from pallas_lab.devices import current_device
 from pallas_lab.exercises.exercise import Exercise, Ref, normal, product_tolerance
@@ -104,12 +105,31 @@ def _ragged(steps: int, *lengths: int) -> tuple[np.ndarray, np.ndarray]:
     return x, sizes
 
 
+def _far_apart() -> tuple[np.ndarray]:
+    """Rows far above and below zero, and two whose pieces of 128 differ by hundreds."""
+    x = 3 * normal((16, 384))[0] + np.float32([200, -300] * 8)[:, None]
+    x[0, :128] -= 400
+    x[2, 128:] -= 400
+    return (x,)
+
+
+def _reads_in_pieces(call: Call) -> str | None:
+    reads = [a.local for a in follow(call).accesses if a.operand == 0]
+    widest = max(((r.high - r.low)[:, -1].max(initial=0) for r in reads), default=0)
+    if widest > 128:
+        return f"The values are right, but it reads {widest} columns at a time, not 128."
+    return None
+
+
 def _skips_padding(call: Call) -> str | None:
-    if call.tables:
+    if call.tables and call.operands[0].block[1] == 8:
         starts = call.starts(call.operands[0])
         if (starts[:, 1] < call.tables[0][starts[:, 0]]).all():
             return None
-    return "The values are right, but it should prefetch `lengths`, and load only blocks with data."
+    return (
+        "The values are right, but it should prefetch `lengths`, and load only blocks of 8 steps "
+        "that hold data."
+    )
 
 
 EXERCISES = {
@@ -124,7 +144,8 @@ EXERCISES = {
     "15b": Exercise(
         logsumexp,
         lambda x: np.logaddexp.reduce(x.astype(np.float64), axis=1, keepdims=True),
-        lambda: [normal((8, 128)), (3 * normal((16, 384))[0] + 200,)],
+        lambda: [normal((8, 128)), _far_apart()],
+        rule=_reads_in_pieces,
         shown=logsumexp_kernel,
     ),
     "15c": Exercise(

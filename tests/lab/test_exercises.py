@@ -1,12 +1,11 @@
-"""Each solution passes its check, and plausible slips in it do not."""
+"""Each revealed solution can be pasted and passes, as do other right answers. Slips do not."""
 
-import inspect
 import json
 import re
-from pathlib import Path
 
 import jax.numpy as jnp
 import pytest
+from pasting import paste, revealed
 
 import pallas_lab as lab
 from pallas_lab import exercises
@@ -17,11 +16,14 @@ ALL = {name: e for path in lessons() for name, e in exercises.of_lesson(int(path
 # (exercise, what the solution says, what a reader might write, what they must be told)
 SLIPS = [
     ("1a", "y_ref[...] + 1", "(y_ref[...] + 1)", "first is at row 0, column 0"),
-    ("1a", "x_ref[...] * y_ref[...]", "x_ref * y_ref", "It raised"),
+    ("1a", "x_ref[...] * y_ref[...]", "x_ref * y_ref", r"line 3, `out_ref\[...\] = x_ref \* y_ref \+ 1`.*Load from it first"),
+    ("1a", "x_ref[...] * y_ref[...]", "x * y", r"line 3, `out_ref\[...\] = x \* y \+ 1`.*captures `x`.*with `x_ref\[...\]`\.$"),
+    ("1a", "x_ref[...] * y_ref[...]", "x_ref[: len(x)] * y[: x.shape[0]]", "captures `y`"),
+    ("1a", "out_ref[...] =", "out_ref =", r"\*\*gap"),
     ("1b", "out_ref[half:] = x_ref[:half]", "pass", r"row 4.*\*\*gap"),
-    ("1b", "x_ref.shape[0] // 2", "4", r"float32\[2, 256\]"),
+    ("1b", "x_ref.shape[0] // 2", "4", r"float32\[2, 256\].*line 4, `out_ref\[:half\]"),
     ("1c", "jnp.sqrt(", "(", "values are wrong"),
-    ("1c", "(x.shape[0], 1)", "x.shape", "It raised|should be float32 of shape"),
+    ("1c", "(x.shape[0], 1)", "x.shape", "line 5.*Invalid shape|should be float32 of shape"),
     ("2a", "- 1 - i", "- i", "out_of_bounds"),
     ("2a", "pl.num_programs(0) - 1", "7", r"float32\[5, 256\]"),
     ("2b", "grid=(len(x) - 1,)", "grid=(len(x),)", "out_of_bounds"),
@@ -30,7 +32,7 @@ SLIPS = [
     ("2c", "pl.ds(128 * j", "pl.ds(j", "race"),
     ("3a", "grid[1] - 1 - j", "128 * (grid[1] - 1 - j)", "block indices"),
     ("3a", "grid[1] - 1 - j", "1 - j", r"float32\[24, 384\]"),
-    ("3b", "lambda i, j: (0, j)", "lambda i, j: (i, j)", "`bias_ref`"),
+    ("3b", "lambda i, j: (0, j)", "lambda i, j: (i, j)", r"`bias_ref`.*must return 0 there. The map is on line 10, `in_specs="),
     ("3b", "lambda i, j: (0, j)", "lambda i, j: (0, 0)", r"column 128.*program \(0, 1\)"),
     ("3c", "pl.cdiv(m, 8)", "m // 8", "row 16.*No program writes there"),
     ("3c", "-n % 128", "0", "overhang"),
@@ -40,6 +42,7 @@ SLIPS = [
     ("4b", "steps - 1 - i", "i", "time step 0"),
     ("4c", "lax.fori_loop(0,", "lax.fori_loop(1,", "channel"),
     ("4c", "-channels % 128", "0", "overhang"),
+    ("4c", "return jnp.where(z <= 0, 0.0, z)", "out_ref[...] = h = jnp.where(z <= 0, 0.0, z); return h", "stores at every step"),
     ("5a", "max(channels // 4, 128)", "128", r"should end in \(256,\)"),
     ("5a", "max(channels // 4, 128)", "channels // 4", "illegal_block"),
     ("5b", "[x_ref[pl.ds(4 * i + k, 1)] for k in range(4)]", "(x_ref[pl.ds(4 * i + k, 1)] for k in range(4))", "1 at a time"),
@@ -55,36 +58,45 @@ SLIPS = [
     ("7a", "jnp.where(slope <= 0, 0.0, slope)", "slope", "values are wrong"),
     ("7b", "return elementwise(kernel, v, g)", "return elementwise(kernel, v + 0.0, g)", "`add` happens outside"),
     ("7b", "v_ref[...] - 1", "v_ref[...]", "row 0, column 0"),
+    ("7b", "return elementwise(kernel, v, g)", "elementwise(kernel, g, v); return elementwise(kernel, v, g)", "takes 2 launches"),
+    ("7c", "row.astype(jnp.int32).max().astype(row.dtype)", "200 * (columns > 128)", r"float32\[3, 200\]"),
     ("7c", "constant_values=-1e9", "constant_values=0", r"float32\[11, 5\]"),
     ("7c", "row - row.astype(jnp.int32).max().astype(row.dtype)", "row", "got nan"),
     ("8a", "128 * 4 // x.dtype.itemsize", "128", r"should end in \(256,\)"),
     ("8b", "128 // channels", "1", r"should end in \(8, 5, 16\)"),
     ("8b", "batch // rows", "batch // 8", "gap"),
+    ("8c", "-jnp.inf", "-1000", r"bfloat16\[16, 3\]"),
     ("8c", "-jnp.inf", "0", "time step 0"),
     ("8c", "[x_ref[now] for now in times]", "(x_ref[now] for now in times)", "1 at a time"),
     ("9a", "(1 - h_ref[now] ** 2)", "(1 - jnp.tanh(h_ref[now]) ** 2)", "time step 0"),
     ("9b", "whh * lax.fori_loop", "lax.fori_loop", "values are wrong"),
     ("9c", "launch(g, True)", "launch(g, False)", "time step 0"),
     ("9c", "(launch(x, False), None)", "(x, None)", "time step 0"),
+    ("9c", "None), lambda _, g: (launch(g,", "launch(x, False)), lambda sums, g: (launch(sums,", "time step 0"),
     ("10a", "jnp.where(whh < -bound, -bound, whh)", "whh", "time step"),
     ("10b", "t < lengths", "t <= lengths", "got nan"),
     ("10b", "jnp.where(t < lengths, new, h)", "jnp.where(t < lengths, new, 0.0)", "got 0"),
     ("10c", "w_ref[1:2]", "w_ref[0:1]", "time step 0"),
     ("11a", "v - spikes", "v * (1 - spikes)", "neuron"),
+    ("11a", "v > 1", "v >= 1", r"float32\[5, 128\]"),
     ("11b", "DECAY * a + spikes", "DECAY * (a + spikes)", "time step 1"),
     ("11c", "word | (fired.astype(jnp.int32) << t)", "2 * word + fired", "neuron"),
     ("12a", "(tiles - 1 - i, j)", "(i, j)", "time step 0"),
     ("12b", "pl.program_id(1) == 0", "pl.program_id(1) >= 0", "time step 8"),
     ("12b", "pl.program_id(1) == 0", "pl.program_id(0) == 0", "values are wrong"),
-    ("12c", "load(i).wait()", "pass", "values are wrong|It raised"),
+    ("12c", "load(i).wait()", "pass", "values are wrong|raised"),
     ("13a", "x_ref[pl.ds(t, 1)] + whh * b", "x_ref[pl.ds(t, 1)] + b", "chunk 0"),
     ("13b", "start_ref[...]", "jnp.zeros_like(start_ref)", "chunk 0"),
     ("13c", "jnp.full((1, 128), -jnp.inf, jnp.float32)", "jnp.zeros((1, 128))", "time step"),
-    ("14a", 'jax.P(None, None, "all")', 'jax.P(None, "all", None)', "It raised|time step"),
-    ("14b", 'lax.psum(mine, "all")', "mine", "values are wrong"),
+    ("13c", "-jnp.inf", "-100.0", "got -100"),
+    ("13c", "lax.fori_loop(0,", "lax.fori_loop(jnp.maximum(pl.program_id(0) - 4, 0),", "time step 40"),
+    ("14a", 'jax.P(None, None, "all")', 'jax.P(None, "all", None)', "raised|time step"),
+    ("14b", 'jax.lax.psum(mine, "all")', "mine", "values are wrong"),
     ("14c", "(i, i + 1)", "(i + 1, i)", "time step 0"),
     ("15a", "(columns < 4) | ", "", "query"),
     ("15b", "total * jnp.exp(most - new)", "total", "row"),
+    ("15b", "-1e30", "0", r"float32\[16, 384\].*row 1"),
+    ("15b", "jnp.maximum(most, x.max(axis=1, keepdims=True))", "x.max(axis=1, keepdims=True)", "row 2"),
     ("15c", "jnp.minimum(j, last)", "j", "load only"),
     ("15c", "jnp.where(inside, x_ref[...], 0.0)", "x_ref[...]", "values are wrong"),
     ("16a", "order_ref[i], 0", "8 * order_ref[i], 0", "out_of_bounds"),
@@ -93,26 +105,67 @@ SLIPS = [
 ]  # fmt: skip
 
 
+# Answers that are built in another way: (exercise, the answer, what is said of it)
+REWRITTEN = [
+    ("1c", """
+def row_lengths(x):
+    def kernel(x_ref, out_ref):
+        out_ref[...] = jnp.sqrt((x_ref[...] ** 2).sum(axis=1, keepdims=True))
+    return lab.pallas_call(kernel, out_shape=jax.ShapeDtypeStruct((len(x), 1), x.dtype))(x)
+""", "passes"),
+    ("7b", """
+def one_launch(v, g):
+    def kernel(v_ref, g_ref, out_ref):
+        out_ref[...] = 2 * superspike(v_ref[...] - 1, g_ref[...])
+    return elementwise(kernel, v, g)
+""", "passes"),
+    ("13c", """
+def parallel_maximum(x):
+    def kernel(x_ref, out_ref):
+        start, most = 8 * pl.program_id(0), jnp.full((1, 128), -jnp.inf, jnp.float32)
+        most = lax.fori_loop(0, start, lambda t, m: jnp.maximum(m, x_ref[pl.ds(t, 1)]), most)
+        for t in range(8):
+            out_ref[t : t + 1] = most = jnp.maximum(most, x_ref[pl.ds(start + t, 1)])
+    out_shape, chunk = jax.ShapeDtypeStruct(x.shape, x.dtype), pl.BlockSpec((8, 128), lambda k: (k, 0))
+    return lab.pallas_call(kernel, out_shape, grid=(len(x) // 8,), out_specs=chunk)(x)
+""", "goes through `x_ref` from the start"),
+    ("15b", """
+def logsumexp_kernel(x_ref, out_ref):
+    most = x_ref[...].max(axis=1, keepdims=True)
+    out_ref[...] = most + jnp.log(jnp.exp(x_ref[...] - most).sum(axis=1, keepdims=True))
+""", "reads 384 columns at a time"),
+]  # fmt: skip
+
+
 @pytest.mark.parametrize("name", ALL)
-def test_solution_passes_and_can_be_revealed(name, capsys):
+def test_the_revealed_solution_passes_when_pasted_into_its_lesson(name):
+    verdict = paste(name, revealed(name))
+    assert verdict.status == "passed", verdict
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", [name for name in ALL if ALL[name].shown])
+def test_a_solution_passes_with_the_launch_that_the_tools_give_it(name):
     verdict = lab.check(name, ALL[name].solution)
     assert verdict.status == "passed", verdict
-    lab.reveal(name)
-    assert capsys.readouterr().out.startswith("def ")
 
 
 @pytest.mark.once
 @pytest.mark.parametrize(("name", "right", "wrong", "told"), SLIPS)
 def test_a_slip_is_caught_and_located(name, right, wrong, told):
-    written = ALL[name].shown or ALL[name].solution
-    function = inspect.getsource(written)
-    assert right in function
-    source = Path(inspect.getfile(written)).read_text("utf-8").replace(function, function.replace(right, wrong))
-    exec(source, scope := {})
-    verdict = lab.check(name, scope["EXERCISES"][name].solution)
+    solution = revealed(name)
+    assert right in solution
+    verdict = paste(name, solution.replace(right, wrong))
     assert verdict.status == "failed"
     assert re.search(told, verdict.message, re.DOTALL), verdict
-    assert verdict.picture or re.search("It raised|outside the kernel", verdict.message)
+    assert verdict.picture or re.search(r"line \d+, `|outside the kernel|launches", verdict.message)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(("name", "answer", "told"), REWRITTEN, ids=[row[0] for row in REWRITTEN])
+def test_an_answer_is_judged_by_the_task_and_not_by_our_solution(name, answer, told):
+    verdict = paste(name, answer)
+    assert told in verdict.message and (verdict.status == "passed") == (told == "passes"), verdict
 
 
 def test_every_exercise_has_slips():
