@@ -8,6 +8,7 @@ checked but not timed, and nothing is drawn. A cell tagged "skip-rehearsal" is l
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import io
 import json
@@ -115,13 +116,19 @@ def _solve(lesson: int) -> list[str]:
     return sorted(interpreted)
 
 
-def rehearse(lesson: Path, key: str, *, update: bool) -> tuple[Tally, list[str]]:
-    """What the lesson's cells launched natively, and the exercises that are interpreted."""
+@dataclasses.dataclass(frozen=True)
+class Rehearsal:
+    native_in_cells: int  # Distinct kernels.
+    tally: Tally  # Of the cells and the solutions together.
+    interpreted_exercises: list[str]
+
+
+def rehearse(lesson: Path, key: str, *, update: bool) -> Rehearsal:
+    """Run a lesson for `DEVICES[key]`. With `update`, a stale record is rewritten."""
     skipped = code_cells(lesson, "skip-rehearsal")
     scope: dict[str, Any] = {"__name__": "__main__"}
     with _offstage(key, update), host_with(key) as tally:
         for name, source in code_cells(lesson).items():
             if name not in skipped:
                 run_cell(name, source, scope, lesson.parent)
-        of_cells = Tally(tally.compiled, tally.emulated)
-        return of_cells, _solve(int(lesson.name[:2]))
+        return Rehearsal(tally.compiled, tally, _solve(int(lesson.name[:2])))

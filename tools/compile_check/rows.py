@@ -93,14 +93,16 @@ class Column:
         return "wrong, emulated"
 
     def lesson(self, path: Path) -> str:
-        tally, interpreted = rehearsal.rehearse(path, self.key, update=self.update)
+        done = rehearsal.rehearse(path, self.key, update=self.update)
+        interpreted = done.interpreted_exercises
         only_mosaic = self.device.kind == "gpu" and BACKENDS["triton"].why_not_native(self.device)
         if only_mosaic and int(path.name[:2]) in NATIVE_LESSONS and not jax_is_before(0, 11):
-            require(tally.compiled, f"{path.name} runs nothing natively")
+            require(done.native_in_cells, f"{path.name} runs nothing natively")
             require(not interpreted, f"The solutions of {interpreted} are interpreted")
-        if not tally.compiled:
+        if not done.tally.compiled:
             return "interpreted"
-        return EMULATED if tally.emulated else COMPILED
+        cell = EMULATED if done.tally.emulated else COMPILED
+        return cell if done.native_in_cells and not interpreted else f"partly {cell}"
 
     def checks(self) -> dict[str, Callable[[], str]]:
         return {
