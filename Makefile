@@ -7,12 +7,18 @@ COMPILERS ?= $(VENV)-compilers
 BIN := $(VENV)/bin
 READY := $(VENV)/ready$(JAX_EXTRA)
 
-.PHONY: lab install test lint bench lessons compilers compile-check colab-check device-check
+.PHONY: lab install browser test lint bench lessons compilers compile-check colab-check device-check
 
+# Each open lesson is a process, so none may take most of a GPU's memory for itself.
+lab: export XLA_PYTHON_CLIENT_PREALLOCATE ?= false
 lab: $(READY)
 	$(BIN)/jupyter lab notebooks/01_hello_pallas.ipynb --ServerApp.root_dir=. $(ARGS)
 
 install: $(READY)
+
+# With this, and Chromium on PATH, `make test` also drives a lesson in JupyterLab.
+browser: $(READY)
+	$(BIN)/python -m pip install -r requirements-browser.txt
 
 # An accelerator serves one process at a time, also if an earlier command installed it.
 test: $(READY)

@@ -27,6 +27,14 @@ _FRAME = """<style>
 .jp-OutputArea-child:has(+ .jp-OutputArea-child .pallas-lab-frame) {{ display: none; }}
 </style><img class="pallas-lab-frame" style="max-width: 100%" alt="{alt}"
 src="data:image/png;base64,{png}">"""
+# What a saved slider turns into once its kernel is gone, where JupyterLab would show an error.
+_GONE = "Run this cell again to get its slider back."
+_STAND_IN = f"""<style>
+.jp-OutputArea-child:has(+ * .pallas-lab-gone):has(> .jupyter-widgets):not(:has(.widget-box)) {{
+  display: none;
+  & + * .pallas-lab-gone {{ display: block !important; }}
+}}
+</style><span class="pallas-lab-gone" style="display: none">{_GONE}</span>"""
 
 
 def in_notebook() -> bool:
@@ -84,8 +92,13 @@ def slider(
         bundle = draw(position)
         frame.value = _FRAME.format(png=bundle["image/png"], alt=html.escape(bundle["text/plain"]))
 
+    class Slider(ipywidgets.VBox):
+        def __repr__(self) -> str:  # An untrusted notebook shows only this.
+            return _GONE
+
     control.observe(moved, "value")
-    display(ipywidgets.VBox([frame, ipywidgets.HBox([control, readout])]))
+    display(Slider([frame, ipywidgets.HBox([control, readout])]))
+    show({"text/html": _STAND_IN, "text/plain": ""})
 
 
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

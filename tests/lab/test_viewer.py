@@ -67,7 +67,7 @@ def test_the_slider_redraws(monkeypatch):
     shown = []
     monkeypatch.delenv(display.STATIC, raising=False)
     monkeypatch.setattr(display, "in_notebook", lambda: True)
-    monkeypatch.setattr("IPython.display.display", shown.append)
+    monkeypatch.setattr("IPython.display.display", lambda thing, **_: shown.append(thing))
 
     def draw(i):
         return {"image/png": f"picture{i}", "text/plain": '"quoted"'}

@@ -1,0 +1,116 @@
+"""A lesson in JupyterLab, in headless Chromium, as a reader would use it."""
+
+import importlib.util
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+
+import pytest
+
+from pallas_lab import display
+from tools import lessons
+
+pytestmark = pytest.mark.once
+
+LESSON = lessons()[1]
+PATIENCE = 180  # Seconds. Only a failure waits this long.
+RACE = 'lab.race({"copy": jnp.copy}, jnp.ones(8), seconds=0.1)'
+BROWSERS = ("chromium", "chromium-browser", "google-chrome")
+ON_THIS_MACHINE = ("--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
+
+
+@pytest.fixture
+def page():
+    chromium = next(filter(None, map(shutil.which, BROWSERS)), None)
+    if not (chromium and all(map(importlib.util.find_spec, ("playwright", "jupyterlab")))):
+        stop = pytest.fail if os.environ.get("PALLAS_LAB_NEEDS_BROWSER") else pytest.skip
+        stop("needs Chromium on PATH, and Playwright from `make browser`")
+    from playwright import sync_api
+
+    sync_api.expect.set_options(timeout=1000 * PATIENCE)
+    with sync_api.sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=ON_THIS_MACHINE)
+        page = browser.new_page(viewport={"width": 700, "height": 900})
+        page.set_default_timeout(1000 * PATIENCE)
+        page.on("dialog", lambda dialog: dialog.accept())
+        yield page
+        browser.close()
+
+
+@pytest.fixture
+def address(page, tmp_path):
+    """Serve the lesson with a race at its end, away from the checkout and with no set-up cell."""
+    import nbformat
+
+    notebook = nbformat.read(LESSON, as_version=4)
+    notebook.cells.remove(next(cell for cell in notebook.cells if cell.cell_type == "code"))
+    notebook.cells.append(nbformat.v4.new_code_cell(RACE))
+    nbformat.write(notebook, tmp_path / LESSON.name)
+
+    home = tmp_path / ".jupyter"  # Nothing of the user's own Jupyter is read or changed.
+    settings = home / "lab/user-settings/@jupyterlab/notebook-extension"
+    settings.mkdir(parents=True)
+    (settings / "tracker.jupyterlab-settings").write_text('{"windowingMode": "none"}')
+    variables = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", display.STATIC)}
+    for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"):
+        variables[name] = str(home)
+    variables["JAX_PLATFORMS"] = "cpu"  # This process may be holding the accelerator.
+    command = [
+        *(sys.executable, "-m", "jupyterlab", "--no-browser", "--ip=127.0.0.1", "--port=0"),
+        *("--allow-root", "--expose-app-in-browser", "--LabApp.extension_manager=readonly"),
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+    ]
+    with subprocess.Popen(command, cwd=tmp_path, env=variables) as server:
+        try:
+            deadline = time.monotonic() + PATIENCE
+            while not any(home.glob("jpserver-*-open.html")):  # Written once it listens.
+                assert server.poll() is None and time.monotonic() < deadline, "No JupyterLab."
+                time.sleep(0.2)
+            info = json.loads(next(home.glob("jpserver-*.json")).read_text())
+            yield f"{info['url']}lab/tree/{LESSON.name}?token={info['token']}"
+        finally:
+            server.terminate()
+
+
+def command(page, name):
+    """Choose from the menus once the kernel is ready, and wait until that is done."""
+    page.wait_for_function(
+        "window.jupyterapp?.shell.currentWidget?.sessionContext?.kernelDisplayStatus == 'idle'"
+    )
+    page.evaluate("async name => { await jupyterapp.commands.execute(name) }", name)
+
+
+def test_a_slider_outlives_a_reload_and_a_saved_lesson_opens_clean(page, address, tmp_path):
+    from playwright.sync_api import expect
+
+    page.goto(address)
+    command(page, "notebook:run-all-cells")
+    cell = page.locator(".jp-CodeCell", has_text="lab.show_blocks(iota, 8)")
+    picture, race = cell.locator("img:visible"), page.locator(".jp-CodeCell").last
+    assert not page.locator("[data-mime-type*=stderr]").all_inner_texts()
+    expect(race).to_contain_text("first call")
+    seen = [picture.get_attribute("src")]
+
+    def move_to(program):
+        cell.get_by_role("slider").press("ArrowRight")
+        expect(cell.locator(".widget-hbox > .widget-label")).to_have_text(program)
+        expect(picture).not_to_have_attribute("src", seen[-1])
+        seen.append(picture.get_attribute("src"))  # It is an error if there are two pictures.
+
+    move_to("0")
+    command(page, "docmanager:save")
+    assert "first call" in (tmp_path / LESSON.name).read_text("utf-8")
+    page.reload()
+    move_to("1")
+    assert len(set(seen)) == 3
+    expect(cell.get_by_text("get its slider back")).to_be_hidden()
+
+    command(page, "notebook:shutdown-kernel")  # As on the next day.
+    page.reload()
+    expect(cell.get_by_text("get its slider back")).to_be_visible()
+    expect(picture).to_have_attribute("src", seen[0])
+    expect(race).to_contain_text("first call")
+    expect(page.get_by_text("model not found").filter(visible=True)).to_have_count(0)
