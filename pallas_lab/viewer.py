@@ -18,7 +18,7 @@ from matplotlib.patches import Patch, Rectangle
 
 from pallas_lab import display, plots
 from pallas_lab.analysis.boxes import Boxes, Cover, volume
-from pallas_lab.analysis.footprint import Footprint, follow, in_array
+from pallas_lab.analysis.footprint import Access, Footprint, follow, in_array
 from pallas_lab.analysis.launches import Call, CannotTell, Operand, find_calls
 from pallas_lab.diagnosis.memory import tpu_clashes
 from pallas_lab.targets import find_target, simulate
@@ -49,6 +49,7 @@ class View:
     boxes: Boxes
     cover: Cover
     marks: dict[str, Boxes]
+    turns: np.ndarray  # For each box, which of its program's pipelined copies it is, or -1.
 
     def notes(self) -> list[str]:
         notes = []
@@ -65,20 +66,34 @@ class View:
         )
 
 
+def _pipelined(accesses: Sequence[Access], starts: np.ndarray) -> tuple[Boxes, np.ndarray]:
+    """The blocks that pipelines copy, and how many their program has copied before each."""
+    boxes = Boxes.join([access.local for access in accesses], starts.shape[1])
+    boxes = boxes[np.lexsort([np.concatenate([a.when for a in accesses]), boxes.program])]
+    offset = starts[boxes.program]
+    turns = np.arange(len(boxes)) - np.searchsorted(boxes.program, boxes.program)
+    return Boxes(boxes.program, boxes.low + offset, boxes.high + offset), turns
+
+
 def _view(call: Call, index: int, footprint: Callable[[], Footprint], on_tpu: bool) -> View:
     operand = call.operands[index]
     starts = call.starts(operand)
     blocks = boxes = Boxes(np.arange(len(starts)), starts, starts + operand.block)
     shown = tuple(None if s else n for n, s in zip(operand.block, operand.squeezed, strict=True))
     caption = "whole array" if operand.block == operand.shape else f"blocks of {shown}"
-    exact = True
+    exact, turns = True, np.zeros(0, int)
     if operand.is_whole:  # No BlockSpec cuts it, so show what the body touches.
         exact = False
         with contextlib.suppress(CannotTell):
             if index not in footprint().opaque:
-                mine = [a for a in footprint().accesses if a.operand == index]
-                boxes = in_array([a for a in mine if a.writes or not operand.is_output], starts)
+                mine = [a for a in footprint().of(index) if a.writes or not operand.is_output]
+                boxes = in_array([a for a in mine if not a.pipelined], starts)
                 caption += ", as written" if operand.is_output else ", as read"
+                if copies := [a for a in mine if a.pipelined and len(a.local)]:
+                    steps, turns = _pipelined(copies, starts)
+                    boxes = Boxes.join([steps, boxes], len(operand.shape))
+                    size = tuple(map(int, (steps.high - steps.low).max(axis=0)))
+                    caption = f"pipelined blocks of {size}"
                 exact = True
     cover = Cover(boxes, operand.shape)
     outside = boxes.miss(operand.shape)
@@ -91,7 +106,8 @@ def _view(call: Call, index: int, footprint: Callable[[], Footprint], on_tpu: bo
             cover = Cover(boxes, operand.shape, clashing)
             shared = cover.shared & (Cover(clashing, operand.shape, boxes).count > 0)
         marks |= {GAP: cover.cells(cover.count == 0), COLLISION: cover.cells(shared)}
-    return View(operand, caption, boxes, cover, {m: b for m, b in marks.items() if len(b)})
+    turns = np.r_[turns, np.full(len(boxes) - len(turns), -1)]
+    return View(operand, caption, boxes, cover, {m: b for m, b in marks.items() if len(b)}, turns)
 
 
 def _distinct(boxes: Boxes) -> tuple[np.ndarray, np.ndarray]:
@@ -132,6 +148,11 @@ def _label(call: Call, programs: np.ndarray) -> str:
     return ",".join(map(name, ids, call.grid))
 
 
+def _ordinal(n: int) -> str:
+    ending = "th" if n // 10 % 10 == 1 else {1: "st", 2: "nd", 3: "rd"}.get(n % 10, "th")
+    return f"{n}{ending}"
+
+
 class _Sheet:
     """A plane through an array: two of its axes, at fixed positions on the others."""
 
@@ -143,9 +164,9 @@ class _Sheet:
     def _flat(self, point: np.ndarray, default: int) -> np.ndarray:
         return np.r_[[default] * (2 - len(self.plane)), point[self.plane]].astype(float)
 
-    def cut(self, boxes: Boxes) -> Boxes:
+    def _cuts(self, boxes: Boxes) -> np.ndarray:
         low, high, at = boxes.low[:, self.others], boxes.high[:, self.others], self.at[self.others]
-        return boxes[((low <= at) & (at < high)).all(axis=1)] if self.others else boxes
+        return np.asarray(((low <= at) & (at < high)).all(axis=1))
 
     def corners(self, boxes: Boxes, row: int) -> tuple[np.ndarray, np.ndarray]:
         return self._flat(boxes.low[row], 0), self._flat(boxes.high[row], 1)
@@ -155,7 +176,8 @@ class _Sheet:
         self.axes.add_patch(Rectangle((low[1], low[0]), width, height, **style))
 
     def blocks(self, call: Call, chosen: int | None) -> None:
-        boxes = self.cut(self.view.boxes)
+        shown = self._cuts(self.view.boxes)
+        boxes, turns = self.view.boxes[shown], self.view.turns[shown]
         first, which = _distinct(boxes)
         if len(first) > MAX_DRAWN:
             self._image(call, chosen)
@@ -175,6 +197,9 @@ class _Sheet:
             )
             self.rectangle(low, high, fill=False, **edge)
             label = _label(call, np.array([chosen]) if picked else programs)
+            if picked or len(call.programs) == 1:  # With one program in view, show its order.
+                mine = turns[(which == which[row]) & (boxes.program == (chosen or 0))]
+                label = ", ".join(_ordinal(turn + 1) for turn in mine[mine >= 0]) or label
             share = (high - low) / self.size
             if share[1] > 0.035 * (len(label) + 1) and share[0] > 0.08:
                 y, x = (low + high) / 2
@@ -201,7 +226,7 @@ class _Sheet:
 
     def marks(self) -> None:
         for mark, every in self.view.marks.items():
-            boxes = self.cut(every)
+            boxes = every[self._cuts(every)]
             for row in range(min(len(boxes), MAX_DRAWN)):
                 low, high = self.corners(boxes, row)
                 starts = [low]
@@ -350,7 +375,8 @@ def show_blocks(
     No kernel is run, so `jax.ShapeDtypeStruct`s will do for arguments, except those that
     prefetched scalars come from. Gaps, overhang and collisions are marked. `program`
     highlights one position in the grid, and in a live notebook a slider steps through
-    them all. A terminal gets a summary in words.
+    them all. The blocks that `emit_pipeline` copies for the program in view are numbered in
+    order. A terminal gets a summary in words.
 
     `target` is as for `diagnose`. On a TPU, programs that take turns at a block do not
     collide. The default is this device, or a TPU for a kernel that is plainly written for one.

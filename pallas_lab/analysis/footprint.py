@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -18,50 +18,57 @@ import jax.extend.core as jex
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental import pallas as pl
 
 from pallas_lab.analysis import prefetch
 from pallas_lab.analysis.boxes import Boxes
-from pallas_lab.analysis.launches import Call, CannotTell, Operand, cpu, whole
+from pallas_lab.analysis.launches import Call, CannotTell, Operand, allocated, cpu
+from pallas_lab.analysis.touches import COPIES, Touch, Window, is_pipelined, touches, window
 from pallas_lab.analysis.tracing import is_plain_jax
 from pallas_scan import jaxprs
 from pallas_scan.compat import scan_inputs
 
 MAX_ACCESSES = 2**23
 UNKNOWN: Any = object()
-
-# For each primitive on a Ref: whether it reads, and whether it writes.
-_EFFECTS = {
-    "get": (True, False),
-    "masked_load": (True, False),
-    "swap": (False, True),
-    "masked_swap": (False, True),
-    "addupdate": (True, True),
-    "atomic_rmw": (True, True),
-}
+_ALSO_MIXING = ("transpose", "mma", "inline_mgpu")
+_PLACES = ("program_id", "axis_index", "iota", "broadcasted_iota")
 
 
 @dataclasses.dataclass(frozen=True)
-class Access:
-    """One load or store in the source of a kernel, and every time that it happens."""
+class Site:
+    """One load, store or end of a copy in the source of a kernel."""
 
     operand: int
+    primitive: str
     reads: bool
     writes: bool
     atomic: bool
     certain: bool  # False under a condition or mask that depends on data.
     dynamic: tuple[bool, ...]  # Per axis: whether the index is computed at run time.
-    leaves_garbage: bool  # A masked load with no `other`.
+    leaves_garbage: bool  # A masked load with no `other`, or a copy that may pass the edge.
+    clips: bool  # A copy that may hang over the edge.
+    pipelined: bool
+    partner: int | None  # The other end of a copy.
+
+
+@dataclasses.dataclass(frozen=True)
+class Access(Site):
+    """A site, and every time that it happens."""
+
     local: Boxes  # In the coordinates of the block, and in order within a program.
+    when: np.ndarray  # For each box, a number that grows as its program goes on.
 
 
 @dataclasses.dataclass(frozen=True)
 class Footprint:
     refs: list[Operand]  # The operands, and then all scratch memory. `Access.operand` counts these.
+    scoped: dict[Any, int]  # Which of them each variable of a `run_scoped` is.
     accesses: list[Access]
     opaque: dict[int, str]  # Operands that are also used in a way we cannot follow, and how.
     opaque_writes: set[int]
     pointwise: bool  # Stored values depend on the loaded ones alone, element by element.
+
+    def of(self, operand: int) -> list[Access]:
+        return [access for access in self.accesses if access.operand == operand]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,16 +78,7 @@ class _Ref:
 
 @dataclasses.dataclass(frozen=True)
 class _Table:
-    values: np.ndarray
-
-
-@dataclasses.dataclass(frozen=True)
-class _Site:
-    operand: int
-    primitive: str
-    certain: bool
-    dynamic: tuple[bool, ...]
-    leaves_garbage: bool
+    values: Any
 
 
 @jax.tree_util.register_dataclass
@@ -92,7 +90,29 @@ class _Record:
     high: jax.Array
     active: jax.Array
     exact: jax.Array  # False if a mask left something that is not a box.
-    site: _Site = dataclasses.field(metadata={"static": True})
+    site: Site = dataclasses.field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Loop:
+    body: list[_Record | _Loop]
+    turns: int = dataclasses.field(metadata={"static": True})
+
+
+def _duration(item: _Record | _Loop) -> int:
+    return item.turns * sum(map(_duration, item.body)) if isinstance(item, _Loop) else 1
+
+
+def _timed(items: Sequence[_Record | _Loop], now: Any) -> Iterator[tuple[_Record, np.ndarray]]:
+    """Each record, with the time of each turn of the loops around it."""
+    for item in items:
+        if isinstance(item, _Loop):
+            turn = sum(map(_duration, item.body))
+            yield from _timed(item.body, np.add.outer(now, turn * np.arange(item.turns)))
+        else:
+            yield item, np.asarray(now)
+        now = now + _duration(item)
 
 
 def _known(value: Any) -> bool:
@@ -104,32 +124,18 @@ def _is_index(aval: Any) -> bool:
     return isinstance(dtype, np.dtype) and dtype.kind in "biu"
 
 
-def _select(operand: Operand, indexers: Sequence[Any]) -> tuple[list[Any], list[Any], list[int]]:
-    """Compose indexers into a start and stride per axis, and the sizes of the axes left."""
-    ndim = len(operand.block)
-    start: list[Any] = [0] * ndim
-    stride, size = [1] * ndim, list(operand.block)
-    alive = [axis for axis in range(ndim) if not operand.squeezed[axis]]
-    for indexer in indexers:
-        if not hasattr(indexer, "indices") or any(jnp.ndim(s) for s in start):
-            raise CannotTell("it is reshaped, transposed or gathered from twice")
-        for axis, index in zip(list(alive), indexer.indices, strict=True):
-            is_slice = isinstance(index, pl.Slice)
-            offset = index.start if is_slice else index
-            if not _known(offset) or (is_slice and not isinstance(index.size, int)):
-                raise CannotTell("it is indexed with values loaded from memory")
-            start[axis] = start[axis] + stride[axis] * offset
-            if is_slice:
-                stride[axis], size[axis] = stride[axis] * index.stride, index.size
-            else:
-                alive.remove(axis)
-    return start, stride, [size[axis] if axis in alive else -1 for axis in range(ndim)]
+def _index(value: Any) -> Any:
+    if not _known(value):
+        raise CannotTell("it is indexed with values loaded from memory")
+    return value
 
 
-def _coordinates(start: list[Any], stride: list[int], size: list[int]) -> list[jax.Array]:
+def _coordinates(part: Window) -> list[jax.Array]:
     """The position on each axis of every selected element, by NumPy's indexing rules."""
+    start, stride, size, sliced = part.start, part.stride, part.size, part.axes
+    if part.is_transposed or not all(isinstance(n, int) for n in size):
+        raise CannotTell("it is masked or strided, and also transposed or of a computed size")
     gathered = [axis for axis, s in enumerate(start) if jnp.ndim(s)]
-    sliced = [axis for axis, n in enumerate(size) if n >= 0]
     extra = jnp.broadcast_shapes(*(jnp.shape(start[axis]) for axis in gathered))
     together = gathered and not any(gathered[0] < axis < gathered[-1] for axis in sliced)
     before = sum(axis < gathered[0] for axis in sliced) if together else 0
@@ -155,19 +161,20 @@ class _Walk:
         self.opaque: dict[int, str] = {}
         self.opaque_writes: set[int] = set()
         self.refs = [*call.operands, *call.scratch]
-        self._scoped: dict[Any, int] = {}
+        self.scoped: dict[Any, int] = {}
+        self.transposes = False
 
-    def _scratch(self, variable: Any) -> Any:
+    def _scratch(self, variable: Any, buffer: Operand) -> Any:
         """The Ref that `run_scoped` makes. A loop may bring us to the same one again."""
-        if variable not in self._scoped:
-            self._scoped[variable] = len(self.refs)
-            self.refs.append(whole("scratch", False, variable))
-        return self._ref(self._scoped[variable])
+        if variable not in self.scoped:
+            self.scoped[variable] = len(self.refs)
+            self.refs.append(buffer)
+        return self._ref(self.scoped[variable])
 
     def _ref(self, index: int) -> Any:
         return _Ref(index) if self.refs[index].holds_numbers else UNKNOWN
 
-    def program(self, ids: jax.Array) -> tuple[list[_Record], jax.Array]:
+    def program(self, ids: jax.Array) -> tuple[list[_Record | _Loop], jax.Array]:
         self.ids = ids
         body, call = self.call.body, self.call
         refs = [UNKNOWN] * len(body.invars)
@@ -183,7 +190,7 @@ class _Walk:
         jaxpr, _ = jaxprs.opened(closed)
         consts, count = len(jaxpr.constvars), len(jaxpr.constvars) + len(jaxpr.invars)
         args = [*[UNKNOWN] * (count - len(args)), *args][:count]
-        records: list[_Record] = []
+        records: list[_Record | _Loop] = []
         cut_short: Any = False
 
         def literal(atom: jex.Literal) -> Any:
@@ -205,10 +212,13 @@ class _Walk:
         if name in ("scan", "while", "cond"):
             return getattr(self, f"_{name}")(params, inputs, active, certain)
         if name == "run_scoped":
-            scoped = [*params["jaxpr"].constvars, *params["jaxpr"].invars][len(inputs) :]
-            return self.jaxpr(
-                params["jaxpr"], [*inputs, *map(self._scratch, scoped)], active, certain
-            )
+            scoped = [self._scratch(*pair) for pair in allocated(equation).items()]
+            return self.jaxpr(params["jaxpr"], [*inputs, *scoped], active, certain)
+        if name == "run_state" and all(params["is_initialized"]):  # Each value becomes a Ref.
+            held = [_Table(value) if _known(value) else value for value in inputs]
+            return None, *self.jaxpr(params["jaxpr"], held, active, certain)[1:]
+        if name in ("swap", "addupdate") and isinstance(inputs[0], _Table):
+            raise CannotTell("it stores to a Ref that its indices may come from")
         if name in jaxprs.CALLS:
             return self.jaxpr(jaxprs.called(equation)[0], inputs, active, certain)
         if name == "get" and isinstance(inputs[0], _Table) and all(map(_known, inputs[1:])):
@@ -216,12 +226,10 @@ class _Walk:
             return None if value is None else [value], [], False
         if refs:
             try:
-                if name not in _EFFECTS:
-                    raise CannotTell(f"it is passed to {name}")
-                return None, [self._access(name, params, inputs, active, certain)], False
+                return None, self._records(equation, inputs, active, certain), False
             except CannotTell as reason:
                 self.opaque.update(dict.fromkeys(refs, str(reason)))
-                self.opaque_writes.update(refs if _EFFECTS.get(name, (True, True))[1] else ())
+                self.opaque_writes.update(_written(equation, inputs, refs))
                 return None, [], False
         return self._arithmetic(equation, inputs), [], False
 
@@ -243,31 +251,43 @@ class _Walk:
             return None  # An operation that only a kernel compiler knows.
         return list(jaxprs.bind(equation, inputs))
 
-    def _access(
-        self, name: str, params: Any, inputs: list[Any], active: Any, certain: bool
-    ) -> _Record:
-        mask, garbage = None, False
-        if "args_tree" in params:
-            ref, indexers, third, fourth = params["args_tree"].unflatten(inputs)
-            mask = third if name == "masked_load" else fourth
-            garbage = name == "masked_load" and mask is not None and fourth is None
-        else:
-            ref, indexers = inputs[0], params["tree"].unflatten(inputs[1 + (name != "get") :])
-        if mask is UNKNOWN:
-            mask, certain = None, False
-        start, stride, size = _select(self.refs[ref.operand], indexers)
-        site = _Site(
-            ref.operand, name, certain, tuple(isinstance(s, jax.Array) for s in start), garbage
-        )
-        scattered = any(s != 1 for s in stride) or any(jnp.ndim(s) for s in start)
-        if not start or (mask is None and not scattered):
-            low = jnp.array(start, jnp.int32)
-            active = jnp.asarray(active & (0 not in size) & (True if mask is None else mask))
-            return _Record(
-                low, low + np.abs(np.array(size, np.int32)), active, jnp.array(True), site
+    def _records(self, equation: Any, inputs: list[Any], active: Any, certain: bool) -> Any:
+        name, used = equation.primitive.name, touches(equation, inputs)
+        ends = [getattr(touch.ref, "operand", None) for touch in used]
+        partners = ends[::-1] if name in COPIES else [None] * len(used)
+        records = []
+        for touch, operand, partner in zip(used, ends, partners, strict=True):
+            if operand is None:
+                continue
+            ref = self.refs[operand]
+            part = window(ref.block, ref.axes, touch, _index)
+            self.transposes |= part.is_transposed
+            if name in COPIES and not part.is_box:
+                raise CannotTell("a copy strides or gathers")
+            unfilled = name == "masked_load" and touch.mask is not None and touch.other is None
+            site = Site(
+                operand,
+                name,
+                reads=touch.reads,
+                writes=touch.writes,
+                atomic=touch.atomic,
+                certain=certain and touch.mask is not UNKNOWN,
+                dynamic=tuple(isinstance(start, jax.Array) for start in part.start),
+                leaves_garbage=unfilled or touch.edge == "garbage",
+                clips=touch.edge != "fault",
+                pipelined=is_pipelined(equation),
+                partner=partner,
             )
-        positions = _coordinates(start, stride, size)
-        keep = jnp.broadcast_to(True if mask is None else mask, positions[0].shape)
+            records.append(self._record(site, touch, part, active))
+        return records
+
+    def _record(self, site: Site, touch: Touch, part: Window, active: Any) -> _Record:
+        mask = True if touch.mask is None or touch.mask is UNKNOWN else touch.mask
+        if not part.start or (part.is_box and not jnp.ndim(mask)):
+            low, size = (jnp.array(numbers, jnp.int32) for numbers in (part.start, part.size))
+            return _Record(low, low + size, active & mask & (size > 0).all(), jnp.array(True), site)
+        positions = _coordinates(part)
+        keep = jnp.broadcast_to(mask, positions[0].shape)
         if self.by_element:
             low = jnp.stack(positions, -1).astype(jnp.int32)
             return _Record(low, low + 1, keep & active, jnp.array(True), site)
@@ -302,7 +322,8 @@ class _Walk:
         while len(kept := jax.eval_shape(body, tracked, None)[0]) < len(tracked):
             tracked = {i: tracked[i] for i in kept}
         tracked, (records, cut) = lax.scan(body, tracked, length=length)
-        return [tracked.get(i, UNKNOWN) for i in range(len(carry))], records, jnp.any(cut)
+        final = [tracked.get(i, UNKNOWN) for i in range(len(carry))]
+        return final, [_Loop(records, length)], jnp.any(cut)
 
     def _scan(self, params: Any, inputs: list[Any], active: Any, certain: bool) -> Any:
         consts, carry, rows = scan_inputs(params, inputs)
@@ -317,7 +338,7 @@ class _Walk:
 
     def _while(self, params: Any, inputs: list[Any], active: Any, certain: bool) -> Any:
         a, b = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-        reads: list[_Record] = []
+        reads: list[_Record | _Loop] = []
 
         def going(carry: list[Any]) -> Any:
             (go,), reads[:], _ = self.jaxpr(
@@ -340,12 +361,22 @@ class _Walk:
         return final, records, cut | (unfinished & active if _known(unfinished) else False)
 
 
+def _written(equation: Any, inputs: list[Any], refs: list[int]) -> list[int]:
+    """Which of its Refs an operation may write to."""
+    try:
+        used = touches(equation, inputs)
+    except CannotTell:
+        return refs
+    return [touch.ref.operand for touch in used if touch.writes and isinstance(touch.ref, _Ref)]
+
+
 def _pointwise(jaxpr: Any, tainted: set[Any]) -> bool:
     """Whether no stored value depends on a program id or on a neighbouring element."""
     for equation in jaxpr.eqns:
         name = equation.primitive.name
         dirty = [not isinstance(v, jex.Literal) and v in tainted for v in equation.invars]
-        if jaxprs.mixes_elements(name) or name == "transpose" or (name == "swap" and dirty[1]):
+        mixes = jaxprs.mixes_elements(name.removeprefix("mosaic_gpu_")) or name in _ALSO_MIXING
+        if mixes or (name in ("swap", "store") and dirty[1]):
             return False
         # The leading inputs of a branch or a loop decide what runs, so they must be clean.
         deciding = {"cond": 1, "while": equation.params.get("cond_nconsts")}.get(name, 0)
@@ -363,9 +394,22 @@ def _pointwise(jaxpr: Any, tainted: set[Any]) -> bool:
             dirty = [any(not isinstance(v, jex.Literal) and v in tainted for v in inner.outvars)]
             if name in ("scan", "while") and dirty[0]:
                 return False
-        if name in ("program_id", "axis_index", "iota") or (any(dirty) and name not in _EFFECTS):
+        if name in _PLACES or (any(dirty) and name not in ("get", "load", "swap")):
             tainted.update(equation.outvars)
     return True
+
+
+def _with_buffers_named(refs: list[Operand], accesses: list[Access], operands: int) -> Any:
+    """Call each buffer of a pipeline after the array that passes through it."""
+    refs = list(refs)
+    for access in accesses:
+        if access.pipelined and access.partner is not None and access.partner < operands:
+            refs[access.operand] = dataclasses.replace(
+                refs[access.operand],
+                name=f"{refs[access.partner].name} buffer",
+                stages="input" if access.writes else "output",
+            )
+    return refs
 
 
 def follow(call: Call) -> Footprint:
@@ -375,38 +419,35 @@ def follow(call: Call) -> Footprint:
         walk = _Walk(call, max_turns, by_element)
         with jax.default_device(cpu()):
             traced = jax.jit(jax.vmap(walk.program)).trace(programs)
-            if sum(math.prod(r.active.shape) for r in traced.out_info[0]) > MAX_ACCESSES:
+            shapes = jax.tree.leaves(traced.out_info[0], lambda item: isinstance(item, _Record))
+            if sum(math.prod(record.active.shape) for record in shapes) > MAX_ACCESSES:
                 raise CannotTell(
                     f"it makes over {MAX_ACCESSES:,} loads and stores; try smaller arrays"
                 )
             quickly = {"xla_backend_optimization_level": 0} if cpu() else None  # It runs once.
-            records, cut_short = jax.device_get(traced.lower().compile(quickly)(programs))
+            items, cut_short = jax.device_get(traced.lower().compile(quickly)(programs))
+        records = list(_timed(items, 0))
         if cut_short.any():
             max_turns *= 8
             if max_turns > MAX_ACCESSES:
                 raise CannotTell("one of its loops does not seem to end")
-        elif not all(record.exact.all() for record in records):
+        elif not all(record.exact.all() for record, _ in records):
             by_element = True
         else:
             break
     accesses = []
-    for record in records:
-        site, where = record.site, record.active.nonzero()
+    for record, times in records:
+        where = record.active.nonzero()
         local = Boxes(where[0], record.low[where].astype(int), record.high[where].astype(int))
-        atomic = site.primitive == "atomic_rmw"
-        accesses.append(
-            Access(
-                site.operand,
-                *_EFFECTS[site.primitive],
-                atomic,
-                site.certain,
-                site.dynamic,
-                site.leaves_garbage,
-                local,
-            )
-        )
+        when = np.broadcast_to(times[where[1 : 1 + times.ndim]], len(local))
+        accesses.append(Access(**vars(record.site), local=local, when=when))
     return Footprint(
-        walk.refs, accesses, walk.opaque, walk.opaque_writes, _pointwise(call.body, set())
+        _with_buffers_named(walk.refs, accesses, len(call.operands)),
+        walk.scoped,
+        accesses,
+        walk.opaque,
+        walk.opaque_writes,
+        pointwise=not walk.transposes and _pointwise(call.body, set()),
     )
 
 

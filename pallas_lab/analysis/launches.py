@@ -42,6 +42,8 @@ class Operand:
     squeezed: tuple[bool, ...]
     memory_space: str
     mapping: Any = None  # JAX's form of the BlockSpec. `plgpu.kernel` has none.
+    tiled: bool = False  # Whether Mosaic GPU keeps it in tiles.
+    stages: str = ""  # For a buffer of `emit_pipeline`, "input" or "output".
 
     @property
     def ref_shape(self) -> tuple[int, ...]:
@@ -56,6 +58,11 @@ class Operand:
     def is_copied(self) -> bool:
         """Whether a TPU moves its blocks to and from local memory."""
         return self.mapping is not None and self.memory_space not in ("any", "hbm")
+
+    @property
+    def axes(self) -> list[int]:
+        """The axes of the array that its Ref shows."""
+        return [axis for axis, gone in enumerate(self.squeezed) if not gone]
 
     @property
     def is_whole(self) -> bool:
@@ -82,6 +89,20 @@ class Call:
         return self.equation.primitive.name == "pallas_call"
 
     @property
+    def threads(self) -> int:
+        """How many consecutive programs are warpgroups that share one block's memory."""
+        return getattr(self.equation.params.get("meshes", [None])[0], "num_threads", None) or 1
+
+    @functools.cached_property
+    def primitives(self) -> set[str]:
+        return {equation.primitive.name for equation in jaxprs.equations(self.body)}
+
+    @property
+    def threads_cooperate(self) -> bool:
+        """Whether warpgroups may hand values to each other, at barriers."""
+        return self.threads > 1 and any(name.startswith("barrier_") for name in self.primitives)
+
+    @property
     def aliases(self) -> dict[int, int]:
         """For each output in `input_output_aliases`, the input whose memory it shares."""
         inputs = sum(not operand.is_output for operand in self.operands)
@@ -93,7 +114,8 @@ class Call:
         """Whether it has a TPU's parameters, scratch memory or prefetched scalars."""
         params = type(self.equation.params["compiler_params"]).__module__
         spaces = {ref.memory_space for ref in (*self.operands, *self.scratch)}
-        return bool(self.first_ref or "vmem" in spaces or ".mosaic." in params)
+        mesh = type(self.equation.params.get("meshes", [None])[0]).__module__
+        return bool(self.first_ref or "vmem" in spaces or ".mosaic." in params + mesh)
 
     @property
     def depends_on_values(self) -> bool:
@@ -213,6 +235,28 @@ def whole(name: str, is_output: bool, ref: Any) -> Operand:
     return Operand(
         name, is_output, shape, ref.aval.dtype, shape, (False,) * len(shape), _space(ref)
     )
+
+
+def allocated(equation: Any) -> dict[Any, Operand]:
+    """The buffers that a `run_scoped` makes, by the variables that stand for them."""
+    body = equation.params["jaxpr"]
+    variables = [*body.constvars, *body.invars][len(equation.invars) :]
+    names = dict(enumerate(_given_names(body)[-len(variables) :]))
+    layouts = dict(enumerate(equation.params.get("ref_transforms", ())))
+    buffers = {}
+    for i, variable in enumerate(variables):
+        buffer, aval = whole(names.get(i) or "scratch", False, variable), variable.aval
+        kinds = {type(transform).__name__: transform for transform in layouts.get(i, ())}
+        if untiling := kinds.get("UntilingTransform"):  # JAX 0.10 gives the shape in tiles.
+            aval = untiling.transform_type(aval)
+        buffers[variable] = dataclasses.replace(
+            buffer,
+            shape=aval.shape,
+            block=aval.shape,
+            squeezed=(False,) * len(aval.shape),
+            tiled=bool(untiling) or "TilingTransform" in kinds,
+        )
+    return buffers
 
 
 def _pallas_call(equation: Any) -> Call:

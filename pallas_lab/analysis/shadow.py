@@ -11,16 +11,26 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.extend.core as jex
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental import pallas as pl
 
 from pallas_lab.analysis import prefetch
-from pallas_lab.analysis.launches import Call, CannotTell
+from pallas_lab.analysis.launches import Call, CannotTell, allocated
+from pallas_lab.analysis.touches import (
+    COPIES,
+    Touch,
+    Window,
+    is_pipelined,
+    touches,
+    window,
+    without_layouts,
+)
 from pallas_lab.analysis.tracing import is_plain_jax
 from pallas_scan import jaxprs
 from pallas_scan.compat import scan_inputs
@@ -29,13 +39,16 @@ from pallas_scan.compat import scan_inputs
 # as the data decides. Each mark above those names one source of undefined values.
 KNOWN, DATA, MAYBE = range(3)
 MARK = jnp.uint8
+Cause = Literal[
+    "unwritten", "padding", "masked", "parallel", "overwritten", "dropped", "in use", "maybe"
+]
 
 _MOVES = (
     "broadcast_in_dim", "broadcast_to", "concatenate", "copy", "pad", "reshape", "rev", "slice",
     "split", "squeeze", "stack", "tile", "transpose", "unstack",
 )  # fmt: skip
 _HINTS = ("multiple_of", "max_contiguous", "layout_cast")
-_UPDATES = ("addupdate", "atomic_rmw")
+_MATRICES = {"dimension_numbers": (((1,), (0,)), ((), ()))}
 
 
 class Marked(NamedTuple):
@@ -48,8 +61,12 @@ class Memory:
     """A Ref of the kernel. A prefetched table has values, and a semaphore has no marks."""
 
     marks: Any = None
-    beyond_mask: int = DATA  # The mark of what a masked load leaves out.
+    blame: Callable[[Cause], int] = lambda _: DATA  # The mark that names this Ref and a cause.
     table: Any = None
+    held: Marked | None = None  # A constant, for which `run_state` made a Ref.
+    buffer: str = ""  # As `Operand.stages`.
+    rotates: bool = False  # A Mosaic GPU pipeline hands out its slots in turn, one to a step.
+    readers: Any = None  # For each element, the number of the last `wgmma` that read it.
 
 
 def _dtype(aval: Any) -> Any:
@@ -123,17 +140,89 @@ def _marks(equation: Any, inputs: Sequence[Marked]) -> list[Any] | None:
     return [mark]
 
 
+def _value(index: Any) -> Any:
+    return index.value if isinstance(index, Marked) else index
+
+
+def _window(touch: Touch) -> Window:
+    shape = touch.ref.marks.shape
+    part = window(shape, range(len(shape)), touch, _value)
+    if not part.is_box:
+        raise CannotTell("a copy, or a transposed Ref, strides or gathers")
+    return part
+
+
+def _overlap(ref: Any, part: Window) -> tuple[Any, list[Any]]:
+    """A slice inside the Ref that holds all of the window that is, and how far it was moved."""
+    sizes = list(map(min, part.most, ref.shape))
+    ends = zip(part.start, sizes, ref.shape, strict=True)
+    starts = [jnp.clip(start, 0, n - size) for start, size, n in ends]
+    moved = [start - wanted for start, wanted in zip(starts, part.start, strict=True)]
+    return tuple(map(pl.ds, starts, sizes)) or ..., moved
+
+
+def _shifted(marks: Any, axis: int, first: Any, count: int, end: Any, fill: Any) -> Any:
+    """`count` entries of an axis from `first` on, with `fill` outside 0 to `end`."""
+    index = first + jnp.arange(count)
+    inside = jnp.expand_dims((index >= 0) & (index < end), range(1, marks.ndim - axis))
+    return jnp.where(inside, jnp.take(marks, index, axis, mode="clip"), jnp.asarray(fill, MARK))
+
+
+def _fetch(touch: Touch, past_edge: int = DATA) -> Any:
+    """The marks in a window that may hang over the edge, or be of a computed size."""
+    part, ref = _window(touch), touch.ref.marks
+    place, moved = _overlap(ref, part)
+    marks = ref[place]
+    for axis in part.axes:
+        end = jnp.minimum(marks.shape[axis], part.size[axis] - moved[axis])
+        marks = _shifted(marks, axis, -moved[axis], part.most[axis], end, past_edge)
+    gone = [axis for axis in range(marks.ndim) if axis not in part.axes]
+    return marks.transpose(*gone, *part.axes).reshape([part.most[axis] for axis in part.axes])
+
+
+def _deliver(touch: Touch, marks: Any, *, in_full: bool = False) -> None:
+    """The reverse of `_fetch`. `in_full` disregards a computed size."""
+    part, ref = _window(touch), touch.ref.marks
+    place, moved = _overlap(ref, part)
+    old = ref[place]
+    gone = [axis for axis in range(old.ndim) if axis not in part.axes]
+    marks = marks.reshape((1,) * len(gone) + marks.shape).transpose(np.argsort(gone + part.axes))
+    for axis in part.axes:  # No Ref holds KNOWN, so that can stand for "leave it".
+        end = marks.shape[axis] if in_full else part.size[axis]
+        marks = _shifted(marks, axis, moved[axis], old.shape[axis], end, KNOWN)
+    ref[place] = jnp.where(marks == KNOWN, old, marks)
+
+
+def _indexed(ref: Any, touch: Touch) -> Any:
+    """The touched part of a Ref of this shape, as a Ref."""
+    for transform in without_layouts(touch.transforms):
+        if hasattr(transform, "permutation"):
+            ref = ref.transpose(transform.permutation)
+        elif len(indices := getattr(transform, "indices", ())) == len(ref.shape):
+            ref = ref.at[jax.tree.map(_value, indices, is_leaf=lambda x: isinstance(x, Marked))]
+        else:
+            raise CannotTell("a Ref is reshaped or aliased")
+    return ref
+
+
 class Shadow:
-    """One program of a kernel. `steering` collects the marks of its indices and conditions."""
+    """One program of a kernel.
+
+    `steering` collects the marks of its indices and conditions, and `spoiled` the mark of a
+    buffer that is written to while the tensor cores read it.
+    """
 
     def __init__(self, call: Call, ids: jax.Array, fresh: Callable[[Any], Memory]) -> None:
         self.call, self.ids, self.fresh = call, ids, fresh
-        self.steering = jax.new_ref(jnp.asarray(KNOWN, MARK))
+        self.steering, self.spoiled = (jax.new_ref(jnp.asarray(KNOWN, MARK)) for _ in range(2))
+        # A `wgmma` is promised to outlast no later one, so at most the newest is running.
+        self._issued, self._running = jax.new_ref(jnp.int32(0)), jax.new_ref(jnp.bool(False))
 
     def run(self, closed: Any, args: Sequence[Any]) -> list[Any]:
         jaxpr, consts = jaxprs.opened(closed)
-        args = [*map(_known, consts), *args]
         count = len(jaxpr.constvars)
+        if len(args) < count + len(jaxpr.invars):  # Else its constants are among the arguments.
+            args = [*map(_known, consts), *args]
 
         def literal(atom: jex.Literal) -> Marked:
             return _known(jnp.asarray(atom.val, _dtype(atom.aval)))
@@ -154,11 +243,17 @@ class Shadow:
         if name in jaxprs.CALLS:
             return self.run(params.get("jaxpr", params.get("call_jaxpr")), inputs)
         if name == "run_scoped":
-            inner = params["jaxpr"]
-            scoped = [*inner.constvars, *inner.invars][len(inputs) :]
-            return self.run(inner, [*inputs, *map(self.fresh, scoped)])
+            return self.run(params["jaxpr"], [*inputs, *map(self.fresh, allocated(equation))])
+        if name == "run_state" and all(params["is_initialized"]):
+            return self._run_state(params["jaxpr"], inputs)
+        if name in ("wgmma_wait", "wgmma_accumulator_deref"):
+            left = params.get("n", params.get("wait_n")) if params else inputs[0].value
+            self._running[...] &= left != 0
         if any(isinstance(x, Memory) for x in inputs):
-            return self._access(name, params, inputs, avals)
+            return self._on_refs(equation, inputs)
+        if name == "mma":
+            total, left, right = (x.mark for x in inputs)
+            return [_data(avals[0], jnp.maximum(total, _product(_MATRICES, left, right)))]
         if name in _HINTS:
             return inputs
         if name in ("program_id", "num_programs", "axis_index"):
@@ -187,45 +282,114 @@ class Shadow:
         doubt = jnp.minimum(_highest([_worst(x.mark) for x in inputs]), MAYBE)
         return [_data(aval, doubt) for aval in avals]
 
-    def _access(self, name: str, params: Any, inputs: list[Any], avals: list[Any]) -> list[Any]:
-        memory, stored, mask, other = inputs[0], None, None, None
-        if name in ("get", "swap", "addupdate"):
-            stored, rest = (None, inputs[1:]) if name == "get" else (inputs[1], inputs[2:])
-            self._steer(*rest)
-            indexers = params["tree"].unflatten([x.value for x in rest])
-        elif name in ("masked_load", "masked_swap", "atomic_rmw"):
-            memory, places, third, fourth = params["args_tree"].unflatten(inputs)
-            stored, mask, other = (
-                (None, third, fourth) if name == "masked_load" else (third, fourth, None)
-            )
-            self._steer(mask, *jax.tree.leaves(places, lambda x: isinstance(x, Marked)))
-            indexers = params["args_tree"].unflatten([getattr(x, "value", x) for x in inputs])[1]
-        else:  # A copy, say. The footprint reports that it cannot be followed.
+    def _on_refs(self, equation: Any, inputs: list[Any]) -> list[Any]:
+        name, avals = equation.primitive.name, [v.aval for v in equation.outvars]
+        try:
+            used = touches(equation, inputs)
+            for touch in used:
+                leaves = jax.tree.leaves(touch.transforms, lambda x: isinstance(x, Marked))
+                self._steer(touch.mask, *leaves)
+            if name in COPIES:
+                self._copy(*used, pipelined=is_pipelined(equation), on_tpu=name == "dma_start")
+            elif name == "wgmma_ref":
+                self._multiply(*used)
+            elif used:
+                result = self._access(used[0], avals[0] if avals else None)
+                return [result] * len(avals)
+        except CannotTell:  # The footprint reports that it cannot be followed.
             for x in inputs:
                 if isinstance(x, Memory) and x.marks is not None:
                     x.marks[...] = jnp.full(x.marks.shape, DATA, MARK)
-            return [_data(aval) for aval in avals]
-        if (
-            memory.table is not None
-            and (value := prefetch.look_up(memory.table, indexers)) is not None
-        ):
-            return [_known(value)]
-        if memory.marks is None:
-            return [_data(aval) for aval in avals]
-        if not all(hasattr(indexer, "indices") for indexer in indexers):
-            raise CannotTell("a Ref is reshaped, transposed or given a layout")
-        place = memory.marks
-        for indexer in indexers:
-            place = place.at[indexer.indices]
-        old = place[...]
-        if stored is not None:
-            new = _highest([stored.mark, DATA, *([old] if name in _UPDATES else [])])
-            new = new if mask is None else _choose(mask, [old, new])
-            place[...] = jnp.broadcast_to(new, old.shape).astype(MARK)
-        elif mask is not None:
-            left_out = jnp.asarray(memory.beyond_mask, MARK) if other is None else other.mark
-            old = _choose(mask, [left_out, old])
-        return [_data(aval, old) for aval in avals]
+        return [_data(aval) for aval in avals]
+
+    def _before_writing(self, touch: Touch) -> None:
+        memory = touch.ref
+        if memory.readers is not None:
+            hit = self._running[...] & (_indexed(memory.readers, touch)[...] == self._issued[...])
+            mark = jnp.where(hit.any(), memory.blame("in use"), KNOWN).astype(MARK)
+            self.spoiled[...] = jnp.maximum(self.spoiled[...], mark)
+        if memory.rotates:  # Whatever the other slots hold is now out of date.
+            shape = memory.marks.shape
+            slot = window(shape, range(len(shape)), touch, _value).start[0]
+            mine = lax.broadcasted_iota(jnp.int32, shape, 0) == slot
+            memory.marks[...] = jnp.where(mine, memory.marks[...], MARK(memory.blame("unwritten")))
+
+    def _access(self, touch: Touch, aval: Any) -> Marked | None:
+        memory, mask = touch.ref, touch.mask
+        if memory.held is not None and not touch.transforms and not touch.writes:
+            return memory.held  # type: ignore[no-any-return]
+        if memory.table is not None:
+            places = jax.tree.map(_value, touch.transforms, is_leaf=lambda x: isinstance(x, Marked))
+            if (value := prefetch.look_up(memory.table, places)) is not None:
+                return _known(value)
+        old = DATA
+        if memory.marks is not None:
+            place = _indexed(memory.marks, touch)
+            old = place[...]
+            if touch.writes:
+                self._before_writing(touch)
+                new = _highest([touch.stored.mark, DATA, *([old] if touch.reads else [])])
+                new = new if mask is None else _choose(mask, [old, new])
+                place[...] = jnp.broadcast_to(new, jnp.shape(old)).astype(MARK)
+            elif mask is not None:
+                left_out = MARK(memory.blame("masked")) if touch.other is None else touch.other.mark
+                old = _choose(mask, [left_out, old])
+        return None if aval is None else _data(aval, old)
+
+    def _copy(self, source: Touch, target: Touch, *, pipelined: bool, on_tpu: bool) -> None:
+        """A copy that is waited for does the same as one that is over at once."""
+        if target.ref.marks is None:
+            return
+        if source.ref.marks is None:
+            raise CannotTell("it copies a table")
+        marks = _fetch(source, source.ref.blame("padding") if source.edge == "garbage" else DATA)
+        old = _fetch(target)
+        common = tuple(map(slice, map(min, marks.shape, old.shape)))  # Sizes may be computed.
+        marks, old = marks[common], old[common]
+        if target.reads:
+            marks = jnp.maximum(marks, old)
+        happens = source.mask or _known(jnp.bool(True))
+        if pipelined and source.ref.rotates:
+            old = jnp.full_like(old, target.ref.blame("dropped"))
+        self._before_writing(target)
+        # Of a short last block, a TPU's pipeline leaves the rest of the buffer as it was.
+        fills_buffer = pipelined and on_tpu and target.ref.buffer == "input"
+        _deliver(target, _choose(happens, [old, marks]), in_full=fills_buffer)
+        if pipelined and source.ref.buffer == "output":  # The next block starts from nothing.
+            blank = jnp.full_like(_fetch(source), source.ref.blame("unwritten"))
+            _deliver(source, _choose(happens, [_fetch(source), blank]), in_full=True)
+
+    def _multiply(self, total: Touch, *factors: Touch) -> None:
+        self._issued[...] += 1
+        self._running[...] = True
+        marks = []
+        for factor in factors:
+            if isinstance(factor.ref, Marked):
+                marks.append(factor.ref.mark)
+                continue
+            marks.append(_indexed(factor.ref.marks, factor)[...])
+            if factor.ref.readers is not None:
+                place = _indexed(factor.ref.readers, factor)
+                place[...] = jnp.full(place.shape, self._issued[...])
+        place = _indexed(total.ref.marks, total)
+        place[...] = jnp.maximum(place[...], _product(_MATRICES, *marks))
+
+    def _run_state(self, body: Any, inputs: list[Any]) -> list[Any]:
+        """Every input that is not yet a Ref becomes one, and its last value is an output."""
+        refs = [
+            x
+            if isinstance(x, Memory)
+            else Memory(
+                jax.new_ref(jnp.maximum(x.mark, DATA)),
+                held=None if "Accumulator" in type(variable.aval).__name__ else x,
+            )
+            for x, variable in zip(inputs, body.invars, strict=True)
+        ]
+        self.run(body, refs)
+        return [
+            x if x is ref else Marked(x.value, ref.marks[...])
+            for x, ref in zip(inputs, refs, strict=True)
+        ]
 
     def _cond(self, params: Any, inputs: list[Any]) -> Any:
         """Where data decides, take the last branch: for `pl.when`, the one that does something."""

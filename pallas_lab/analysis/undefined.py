@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_lab.analysis.launches import Call, CannotTell, Operand, cpu, whole
-from pallas_lab.analysis.shadow import DATA, KNOWN, MARK, MAYBE, Memory, Shadow
+from pallas_lab.analysis.boxes import volume
+from pallas_lab.analysis.footprint import Footprint
+from pallas_lab.analysis.launches import Call, CannotTell, Operand, cpu
+from pallas_lab.analysis.shadow import DATA, KNOWN, MARK, MAYBE, Cause, Memory, Shadow
 
-MAX_ELEMENTS = 2**29  # Of all the blocks of all the programs.
-Cause = Literal["unwritten", "padding", "masked", "parallel", "overwritten", "maybe"]
+MAX_ELEMENTS = 2**29  # Of all the blocks of all the programs, and of all that they touch.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,8 +25,8 @@ class Leak:
     """Undefined values from `source` that reach an output, or with None an index or condition."""
 
     cause: Cause
-    source: Operand | None
-    output: Operand | None
+    source: int | None  # In `Footprint.refs`.
+    output: Operand | None = None
     count: int = 0
     first: tuple[int, ...] = ()
 
@@ -32,33 +34,56 @@ class Leak:
 class _Run:
     """The marks of every array and scratch buffer, as the programs take their turns."""
 
-    def __init__(self, call: Call, on_tpu: bool) -> None:
-        self.call, self.on_tpu = call, on_tpu
-        self.legend: list[tuple[Cause, Operand | None]] = [("maybe", None)]
+    def __init__(self, call: Call, footprint: Footprint, on_tpu: bool) -> None:
+        self.call, self.footprint, self.on_tpu = call, footprint, on_tpu
+        self.legend: list[tuple[Cause, int | None]] = [("maybe", None)]
         self.starts = [call.starts(operand) for operand in call.operands]
 
-    def mark(self, cause: Cause, source: Operand) -> int:
-        self.legend.append((cause, source))
+    def mark(self, source: int, cause: Cause) -> int:
+        if (cause, source) not in self.legend:
+            self.legend.append((cause, source))
         if MAYBE + len(self.legend) > np.iinfo(MARK).max:
             raise CannotTell("it has too many Refs")
-        return MAYBE + len(self.legend) - 1
+        return MAYBE + self.legend.index((cause, source))
+
+    def leak(self, mark: int, *reaches: Any) -> Leak:
+        return Leak(*self.legend[mark - MAYBE], *reaches)
 
     def _before(self, index: int) -> jax.Array:
         """An array's marks at the start, with room for the blocks that hang over its edge."""
         operand = self.call.operands[index]
         # A TPU never loads an output's block, whatever its array holds.
         loaded = index in self.call.aliases and not (self.on_tpu and operand.is_copied)
-        inside = self.mark("unwritten", operand) if operand.is_output and not loaded else DATA
+        inside = self.mark(index, "unwritten") if operand.is_output and not loaded else DATA
         reach = self.starts[index].max(axis=0) + operand.block
         over = [(0, max(int(r) - n, 0), 0) for r, n in zip(reach, operand.shape, strict=True)]
-        outside = self.mark("padding", operand) if self.on_tpu else DATA  # A GPU's is overhang.
+        outside = self.mark(index, "padding") if self.on_tpu else DATA  # A GPU's is overhang.
         return lax.pad(jnp.full(operand.shape, inside, MARK), jnp.asarray(outside, MARK), over)
 
+    def _memory(self, index: int, marks: Any) -> Memory:
+        ref, accesses = self.footprint.refs[index], self.footprint.of(index)
+        multiplied = ref.memory_space == "smem" and any(
+            a.primitive == "wgmma_ref" for a in accesses
+        )
+        return Memory(
+            marks,
+            functools.partial(self.mark, index),
+            buffer=ref.stages,
+            rotates=ref.stages == "output" and not self.on_tpu,
+            readers=jax.new_ref(jnp.zeros(marks.shape, jnp.int32)) if multiplied else None,
+        )
+
+    def _blank(self, index: int) -> int:
+        """An accumulator starts as zeros. What another warpgroup may fill is not followed."""
+        space = self.footprint.refs[index].memory_space
+        filled = space == "regs" or (space == "smem" and self.call.threads_cooperate)
+        return DATA if filled else self.mark(index, "unwritten")
+
     def _fresh(self, variable: Any) -> Memory:
-        scratch = whole("scratch", False, variable)
-        if not scratch.holds_numbers:
+        index = self.footprint.scoped[variable]
+        if not (ref := self.footprint.refs[index]).holds_numbers:
             return Memory()
-        return Memory(jax.new_ref(jnp.full(scratch.shape, self.mark("unwritten", scratch), MARK)))
+        return self._memory(index, jax.new_ref(jnp.full(ref.shape, self._blank(index), MARK)))
 
     def _changes(self, keys: np.ndarray) -> np.ndarray:
         """For each program, whether the next one has another key."""
@@ -66,15 +91,15 @@ class _Run:
 
     def all_programs(self) -> tuple[list[jax.Array], jax.Array]:
         call = self.call
-        buffers = [s for s in call.scratch if s.holds_numbers]
-        handed_over = [self.mark("parallel", s) for s in buffers]
-        stale = {i: self.mark("overwritten", call.operands[i]) for i in call.aliases.values()}
-        masked = [self.mark("masked", operand) for operand in call.operands]
-        blank = [self.mark("unwritten", s) for s in buffers]
+        numbered = list(enumerate(call.scratch, len(call.operands)))
+        buffers = {i: scratch for i, scratch in numbered if scratch.holds_numbers}
+        handed_over = [self.mark(i, "parallel") for i in buffers]
+        stale = {i: self.mark(i, "overwritten") for i in call.aliases.values()}
+        blank = [self._blank(i) for i in buffers]
         tables = call.tables or [None] * call.first_ref
 
         def program(state: Any, mine: Any) -> Any:
-            (arrays, scratch, steering), (ids, starts, leaves_core, leaves_block) = state, mine
+            (arrays, scratch, worst), (ids, starts, leaves_core, leaves_block) = state, mine
             arrays = list(arrays)
             blocks = [
                 jax.new_ref(lax.dynamic_slice(a, tuple(at), o.block).reshape(o.ref_shape))
@@ -84,8 +109,8 @@ class _Run:
             own = iter(kept)
             refs = [
                 *(Memory(table=table) for table in tables),
-                *map(Memory, blocks, masked),
-                *(Memory(next(own)) if s.holds_numbers else Memory() for s in call.scratch),
+                *(self._memory(i, block) for i, block in enumerate(blocks)),
+                *(self._memory(i, next(own)) if i in buffers else Memory() for i, _ in numbered),
             ]
             shadow = Shadow(call, ids, self._fresh)
             shadow.run(call.body, refs)
@@ -108,12 +133,16 @@ class _Run:
                     jnp.where(marks == blank[i], marks, handed_over[i]) if self.on_tpu else blank[i]
                 )
                 scratch[i] = jnp.where(leaves_core | (not self.on_tpu), gone, marks).astype(MARK)
-            return (arrays, scratch, jnp.maximum(steering, shadow.steering[...])), None
+            worst = jnp.maximum(worst, jnp.stack([shadow.steering[...], shadow.spoiled[...]]))
+            return (arrays, scratch, worst), None
 
         start = (
             [self._before(i) for i in range(len(call.operands))],
-            [jnp.full(s.shape, mark, MARK) for s, mark in zip(buffers, blank, strict=True)],
-            jnp.asarray(KNOWN, MARK),
+            [
+                jnp.full(s.shape, mark, MARK)
+                for s, mark in zip(buffers.values(), blank, strict=True)
+            ],
+            jnp.full(2, KNOWN, MARK),
         )
         each = (
             call.programs,
@@ -121,8 +150,8 @@ class _Run:
             self._changes(call.programs[:, call.parallel_axes]),
             [self._changes(starts) for starts in self.starts],
         )
-        (arrays, _, steering), _ = lax.scan(program, start, each)
-        return [a for a, o in zip(arrays, call.operands, strict=True) if o.is_output], steering
+        (arrays, _, worst), _ = lax.scan(program, start, each)
+        return [a for a, o in zip(arrays, call.operands, strict=True) if o.is_output], worst
 
     def visited(self, index: int) -> np.ndarray:
         """The elements of an array that lie in some program's block."""
@@ -133,16 +162,17 @@ class _Run:
         return seen
 
 
-def leaks(call: Call, *, on_tpu: bool) -> list[Leak]:
+def leaks(call: Call, footprint: Footprint, *, on_tpu: bool) -> list[Leak]:
     """What is undefined in a kernel's results. Its blocks and indices must be in bounds."""
     sizes = (math.prod(operand.block) for operand in (*call.operands, *call.scratch))
-    if len(call.programs) * sum(sizes) > MAX_ELEMENTS:
+    touched = sum(volume(access.local) for access in footprint.accesses)
+    if max(len(call.programs) * sum(sizes), touched) > MAX_ELEMENTS:
         raise CannotTell(f"its programs hold over {MAX_ELEMENTS:,} elements; try smaller arrays")
-    run = _Run(call, on_tpu)
+    run = _Run(call, footprint, on_tpu)
     with jax.default_device(cpu()):
         quickly = {"xla_backend_optimization_level": 1} if cpu() else None  # It runs once.
-        results, steering = jax.device_get(jax.jit(run.all_programs).lower().compile(quickly)())
-    found = [Leak(*run.legend[steering - MAYBE], None)] if steering >= MAYBE else []
+        results, worst = jax.device_get(jax.jit(run.all_programs).lower().compile(quickly)())
+    found = [run.leak(mark) for mark in worst if mark >= MAYBE]
     outputs = [i for i, operand in enumerate(call.operands) if operand.is_output]
     for index, marks in zip(outputs, results, strict=True):
         operand = call.operands[index]
@@ -153,5 +183,5 @@ def leaks(call: Call, *, on_tpu: bool) -> list[Leak]:
         for mark in np.unique(marks[marks >= MAYBE]):
             where = marks == mark
             first = tuple(map(int, np.unravel_index(where.argmax(), where.shape)))
-            found.append(Leak(*run.legend[mark - MAYBE], operand, int(where.sum()), first))
+            found.append(run.leak(mark, operand, int(where.sum()), first))
     return found

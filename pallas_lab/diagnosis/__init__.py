@@ -34,16 +34,15 @@ def _examine(launch: Any, device: Device, mosaic_gpu_device: Device) -> Iterator
     faults = list(memory.examine(call, footprint, backend))
     yield from (finding for _, finding in faults)
     if footprint and not any(finding.kind == "out_of_bounds" for _, finding in faults):
-        gaps = {name for name, finding in faults if finding.kind == "gap"}
+        gaps = {ref for ref, finding in faults if ref is not None and finding.kind == "gap"}
         doubted = any(finding.kind == "unanalysed" for _, finding in faults)
         leaks = flow.examine(call, footprint, on_tpu, gaps)
         yield from (leak for leak in leaks if not (doubted and leak.kind == "unanalysed"))
     if on_tpu:
         yield from tpu.examine(call, footprint, device)
     else:
-        yield from gpu.examine(
-            call, mosaic_gpu_device if backend == "mosaic_gpu" else device, backend
-        )
+        card = mosaic_gpu_device if backend == "mosaic_gpu" else device
+        yield from gpu.examine(call, footprint, card, backend)
     if call.depends_on_values:
         why = "it was followed for these values of its grid and prefetched scalars only"
         yield unanalysed(f"`{call.name}` on other data", why)

@@ -9,7 +9,12 @@ from pallas_lab.analysis.launches import Call, CannotTell
 from pallas_lab.analysis.undefined import Leak, leaks
 from pallas_lab.diagnosis.findings import Finding, Kind, unanalysed
 
-_FAULTS: dict[str, tuple[Kind, str, str]] = {
+_Fault = tuple[Kind, str, str]  # What is the case, and what to do.
+_IN_A_CARRY = (
+    "On Mosaic GPU give each step an output block of its own. To accumulate, use `init_carry` or "
+    "scratch memory, and store the total after the pipeline."
+)
+_FAULTS: dict[str, _Fault] = {
     "unwritten": (
         "gap",
         "{source} is read before it is written",
@@ -19,7 +24,7 @@ _FAULTS: dict[str, tuple[Kind, str, str]] = {
     ),
     "padding": (
         "overhang",
-        "The last blocks of {source} hang over its edge, where a TPU holds garbage",
+        "The last blocks of {source} hang over its edge, where they hold garbage",
         "Replace the padding with `jnp.where` before you sum or multiply across it, since zero "
         "times garbage may be NaN. Or pad the array to whole blocks.",
     ),
@@ -40,8 +45,24 @@ _FAULTS: dict[str, tuple[Kind, str, str]] = {
         "earlier one has written",
         "Give both the same index map, or drop `input_output_aliases`.",
     ),
+    "dropped": (
+        "gap",
+        "Steps of a pipeline share a block of {source}, and only the first of them is stored",
+        _IN_A_CARRY,
+    ),
 }
-_NOT_LOADED = (
+_BUFFER_ON_TPU: _Fault = (
+    "gap",
+    "Part of {source} is read or stored that the block's own steps have not written",
+    "A pipeline never loads an output's block, and keeps it only while consecutive steps share "
+    "it. Write all of it in the first of those, and accumulate over the last axis of the grid.",
+)
+_BUFFER_ON_GPU: _Fault = (
+    "gap",
+    "Part of {source} is read or stored that the same step has not written",
+    f"A pipeline's output buffer does not last from one step to the next. {_IN_A_CARRY}",
+)
+_NOT_LOADED: _Fault = (
     "gap",
     "{source} shares its memory with an input, but a TPU does not load an output's block, and "
     "stores all of it",
@@ -63,26 +84,40 @@ def _may_leak(call: Call, footprint: Footprint, on_tpu: bool) -> bool:
     return False
 
 
-def _finding(call: Call, leak: Leak) -> Finding:
+def _finding(call: Call, footprint: Footprint, leak: Leak, on_tpu: bool) -> Finding:
     reaches = "an index or a condition"
     if leak.output:
         place = ", ".join(map(str, leak.first))
         reaches = f"{leak.count:,} elements of `{leak.output.name}`, such as `[{place}]`"
     if leak.source is None:
         return unanalysed(f"whether undefined values reach {reaches}", "that depends on the data")
-    aliased = any(call.operands[i] is leak.source for i in call.aliases)
-    kind, fact, fix = _NOT_LOADED if aliased and leak.cause == "unwritten" else _FAULTS[leak.cause]
-    fact = fact.format(source=f"`{leak.source.name}`")
-    return Finding(kind, f"{fact}. That reaches {reaches}. {fix}")  # type: ignore[arg-type]
+    source = footprint.refs[leak.source]
+    if leak.cause == "in use":
+        return Finding(
+            "race",
+            f"`{source.name}` is written to while a `wgmma` may still be reading it. Call "
+            "`plgpu.wgmma_wait(0)` first, or in a pipeline give its BlockSpec `delay_release=1`.",
+        )
+    kind, fact, fix = _FAULTS[leak.cause]
+    if leak.cause == "unwritten" and leak.source in call.aliases:
+        kind, fact, fix = _NOT_LOADED
+    elif leak.cause == "unwritten" and source.stages:
+        kind, fact, fix = _BUFFER_ON_TPU if on_tpu else _BUFFER_ON_GPU
+    elif leak.cause == "unwritten" and not on_tpu:
+        fix = "Outputs and scratch memory do not start as zeros. Each program must write first."
+    fact = fact.format(source=f"`{source.name}`")
+    return Finding(kind, f"{fact}. That reaches {reaches}. {fix}")
 
 
-def examine(call: Call, footprint: Footprint, on_tpu: bool, gaps: set[str]) -> Iterator[Finding]:
-    """`gaps` names the outputs that are already known to be unwritten in part."""
+def examine(call: Call, footprint: Footprint, on_tpu: bool, gaps: set[int]) -> Iterator[Finding]:
+    """`gaps` are the outputs that are already known to be unwritten in part."""
     try:
-        found = leaks(call, on_tpu=on_tpu) if _may_leak(call, footprint, on_tpu) else []
+        found = leaks(call, footprint, on_tpu=on_tpu) if _may_leak(call, footprint, on_tpu) else []
     except CannotTell as reason:
         yield unanalysed(f"whether `{call.name}` uses undefined values", reason)
         return
+    # Where data decides what is written, there is a doubt on record, and the marks are a guess.
+    unsure = {a.operand for a in footprint.accesses if a.writes and not a.certain}
     for leak in found:
-        if not (leak.source and leak.cause == "unwritten" and leak.source.name in gaps):
-            yield _finding(call, leak)
+        if leak.cause != "unwritten" or leak.source not in gaps | unsure | footprint.opaque_writes:
+            yield _finding(call, footprint, leak, on_tpu)

@@ -6,10 +6,19 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from pallas_lab.analysis.launches import Call
+import numpy as np
+
+from pallas_lab.analysis.footprint import Footprint
+from pallas_lab.analysis.launches import Call, Operand
 from pallas_lab.analysis.tracing import equations, route_of
 from pallas_lab.diagnosis.findings import Finding
-from pallas_lab.diagnosis.lowering import for_another_device, holders, refusals, size_of
+from pallas_lab.diagnosis.lowering import (
+    for_another_device,
+    holders,
+    most_allocated,
+    refusals,
+    size_of,
+)
 from pallas_scan import sliced
 from pallas_scan.backends import BACKENDS
 from pallas_scan.compat import default_gpu_backend
@@ -76,21 +85,37 @@ def _memory(call: Call, device: Device) -> Iterator[Finding]:
             return
 
 
-def _is_strided_and_untiled(equation: Any) -> bool:
-    """Whether an asynchronous copy takes rows that do not lie end to end, into a plain buffer."""
-    source, target = (equation.params[f"{end}_transforms_treedef"] for end in ("src", "dst"))
-    if "til" in str(target).lower():
-        return False
-    shape = sizes = equation.invars[0].aval.shape
-    axes = list(range(len(shape)))
-    for indexer in source.unflatten([0] * source.num_leaves):
-        chosen = dict(zip(axes, getattr(indexer, "indices", ()), strict=False))
-        sizes = tuple(
-            getattr(chosen[i], "size", 1) if i in chosen else n for i, n in enumerate(sizes)
+def _shared_memory(call: Call, device: Device) -> Iterator[Finding]:
+    def size(buffer: Operand) -> int:
+        shared = buffer.memory_space == "smem" and buffer.holds_numbers
+        return math.prod(buffer.shape) * buffer.dtype.itemsize if shared else 0
+
+    total = sum(map(size, call.scratch)) + most_allocated(call.body, size)
+    if total > device.local_bytes:
+        yield Finding(
+            "too_large",
+            f"`{call.name}` asks for {size_of(total)} of shared memory, and the {device.name} "
+            f"gives a program {size_of(device.local_bytes)}. Use smaller buffers. A pipeline holds "
+            "each block `max_concurrent_steps` times.",
         )
-        axes = [axis for axis, index in chosen.items() if hasattr(index, "stride")]
-    first = next((axis for axis, n in enumerate(sizes) if n > 1), len(sizes))
-    return math.prod(sizes[first + 1 :]) != math.prod(shape[first + 1 :])
+
+
+def _strided_copies(footprint: Footprint) -> Iterator[Finding]:
+    """Before Hopper, JAX takes the source of an untiled copy to lie end to end."""
+    for access in footprint.accesses:
+        if access.primitive != "copy_gmem_to_smem" or access.writes or access.partner is None:
+            continue
+        source, sizes = footprint.refs[access.operand], access.local.high - access.local.low
+        after_first_long_axis = np.cumsum(sizes > 1, axis=1) - (sizes > 1) > 0
+        strided = (after_first_long_axis & (sizes != source.shape)).any()
+        if strided and not footprint.refs[access.partner].tiled:
+            yield Finding(
+                "unsupported",
+                f"An asynchronous copy takes part of each row of `{source.name}`. Before Hopper "
+                "that compiles, and silently fetches the wrong elements. Copy whole rows, give "
+                "the buffer a `plgpu.TilingTransform` and a `plgpu.SwizzleTransform`, or load by "
+                "indexing the Ref.",
+            )
 
 
 def _generation(call: Call, device: Device) -> Iterator[Finding]:
@@ -107,17 +132,6 @@ def _generation(call: Call, device: Device) -> Iterator[Finding]:
                 "unsupported",
                 f"`{name}` needs {card} or newer GPU, and the {device.name} is older. {fix}",
             )
-        elif (
-            name == "copy_gmem_to_smem"
-            and device.capability < HOPPER
-            and _is_strided_and_untiled(equation)
-        ):
-            yield Finding(
-                "unsupported",
-                f"An asynchronous copy in `{call.name}` takes part of each row. Before Hopper "
-                "that compiles, and silently fetches the wrong elements. Copy whole rows, give "
-                "the buffer a `plgpu.TilingTransform`, or load by indexing the Ref.",
-            )
         elif name in sliced.MAXIMA and (
             sliced.lacks_maximum(device, equation.outvars[0].aval)
             or (name.startswith("reduce_") and warpgroup and device.capability < AMPERE)
@@ -130,27 +144,30 @@ def _generation(call: Call, device: Device) -> Iterator[Finding]:
             )
 
 
-def _mosaic_gpu(call: Call, device: Device) -> Iterator[Finding]:
-    names = {equation.primitive.name for equation in equations(call.body)}
-    rules = [] if names & _LAYOUT_GIVEN else list(sliced.faults_of_body(call.body))
+def _mosaic_gpu(call: Call, footprint: Footprint | None, device: Device) -> Iterator[Finding]:
+    rules = [] if call.primitives & _LAYOUT_GIVEN else list(sliced.faults_of_body(call.body))
     for rule in dict.fromkeys(rules):
         fix = next(text for key, text in _FIXES.items() if key in rule)
         kind: Any = "illegal_block" if "multiple of" in rule else "unsupported"
         yield Finding(kind, f"In `{call.name}`: {rule}. {fix}")
-    lacking = list(_generation(call, device))
+    lacking = [*_generation(call, device), *_shared_memory(call, device)]
+    if footprint and AMPERE <= device.capability < HOPPER:
+        lacking += _strided_copies(footprint)
     yield from lacking
     if not rules and not lacking:
         yield from refusals(call, BACKENDS["mosaic_gpu"], device)
 
 
-def _refusals(call: Call, device: Device, backend: str) -> Iterator[Finding]:
+def _refusals(
+    call: Call, footprint: Footprint | None, device: Device, backend: str
+) -> Iterator[Finding]:
     if obstacle := BACKENDS[backend].refusal(device):
         fix = "Launch it with `lab.pallas_call` or `plgpu.kernel`, on JAX 0.11 or newer."
         yield Finding("unsupported", f"`{call.name}` cannot run: {obstacle}. {fix}")
     elif not call.has_blocks and not is_mosaic(call.equation):
         yield for_another_device(call)
     elif backend == "mosaic_gpu":
-        yield from _mosaic_gpu(call, device)
+        yield from _mosaic_gpu(call, footprint, device)
     elif call.scratch or call.first_ref:
         what = "`scratch_shapes`" if call.scratch else "prefetched scalars"
         fix = (
@@ -161,7 +178,9 @@ def _refusals(call: Call, device: Device, backend: str) -> Iterator[Finding]:
         yield from refusals(call, BACKENDS[backend], device)
 
 
-def examine(call: Call, device: Device, backend: str) -> Iterator[Finding]:
+def examine(
+    call: Call, footprint: Footprint | None, device: Device, backend: str
+) -> Iterator[Finding]:
     yield from _memory(call, device)
     route = route_of(call.equation) or ""
     if route.startswith("refused: "):
@@ -173,5 +192,5 @@ def examine(call: Call, device: Device, backend: str) -> Iterator[Finding]:
             " This JAX gives a `pallas_call` to Mosaic GPU unless it has "
             "`compiler_params=pltriton.CompilerParams()`."
         )
-        for finding in _refusals(call, device, backend):
+        for finding in _refusals(call, footprint, device, backend):
             yield Finding(finding.kind, finding.message + note) if by_default else finding

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from pallas_lab import display
-from pallas_lab.analysis.launches import Call
-from pallas_lab.analysis.tracing import is_launch
+from pallas_lab.analysis.launches import Call, Operand, allocated
+from pallas_lab.analysis.tracing import inner_jaxprs, is_launch
 from pallas_lab.diagnosis.findings import Finding, unanalysed
 from pallas_lab.targets import lower_for
 from pallas_scan.compat import pallas_module
@@ -56,6 +57,16 @@ def holders(call: Call, *shapes: tuple[int, ...]) -> str:
     exact = [o for o in call.operands if o.ref_shape in shapes]
     partial = [o for o in call.operands if any(s and o.ref_shape[-len(s) :] == s for s in shapes)]
     return ", ".join(f"`{operand.name}`" for operand in exact or partial or call.operands)
+
+
+def most_allocated(jaxpr: Any, size: Callable[[Operand], int]) -> int:
+    """The most bytes that `run_scoped` holds at once, pipelines' buffers included."""
+    peaks = [0]
+    for equation in jaxpr.eqns:
+        own = allocated(equation).values() if equation.primitive.name == "run_scoped" else ()
+        held = sum(size(buffer) for buffer in own if buffer.holds_numbers)
+        peaks += [held + most_allocated(inner, size) for inner in inner_jaxprs(equation)]
+    return max(peaks)
 
 
 def _failing_operation(error: BaseException) -> str | None:

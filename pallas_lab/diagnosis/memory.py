@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
@@ -10,6 +11,7 @@ import numpy as np
 from pallas_lab.analysis.boxes import Boxes, Cover, region, volume
 from pallas_lab.analysis.footprint import Access, Footprint, in_array
 from pallas_lab.analysis.launches import Call, CannotTell, Operand
+from pallas_lab.analysis.touches import COPIES
 from pallas_lab.diagnosis.findings import Finding, unanalysed
 from pallas_lab.diagnosis.mistakes import readers_line
 from pallas_scan import jaxprs
@@ -20,6 +22,11 @@ _OVERHANG = {
     "mosaic_gpu": "Mosaic GPU has no masks, so pad the array to whole blocks.",
 }
 
+_INDEX_IN_RANGE = (
+    "A computed index does not wrap or clamp on a device. Keep it in range, carry the previous "
+    "step in the loop, or guard the access with `pl.when`."
+)
+_COPY_IN_RANGE = "This copy must lie inside its array, so pad the array to whole blocks."
 _CLASHES = (
     "They differ on a parallel grid axis, so two cores may hold it at once. Mark that axis "
     '`"arbitrary"` in `dimension_semantics`, or give each its own block.',
@@ -90,10 +97,10 @@ def tpu_clashes(call: Call, blocks: Boxes) -> tuple[np.ndarray, np.ndarray]:
     return pairs[across], pairs[~across & (pairs[:, 1] - pairs[:, 0] > 1)]
 
 
-def _why_astray(operand: Operand, starts: np.ndarray) -> str:
+def _why_astray(shape: Sequence[int], block: Sequence[int], starts: np.ndarray) -> str:
     """The likeliest mistake in an index map that leaves its array."""
-    axis = int(((starts < 0) | (starts >= operand.shape)).any(axis=0).argmax())
-    size, length = operand.block[axis], operand.shape[axis]
+    axis = int(((starts < 0) | (starts >= shape)).any(axis=0).argmax())
+    size, length = int(block[axis]), shape[axis]
     indices, blocks = starts[:, axis] // size, -(-length // size)
     if size > 1 and not (indices % size).any():
         return (
@@ -129,7 +136,7 @@ class Examination:
             np.arange(len(self.starts)), self.starts, self.starts + self.operand.block
         )
         self.astray = self.blocks.miss(self.operand.shape)
-        self.accesses = [a for a in footprint.accesses if a.operand == index] if footprint else []
+        self.accesses = footprint.of(index) if footprint else []
         self.certain = [access for access in self.accesses if access.certain]
         self.writes_known = footprint is not None and index not in footprint.opaque_writes
 
@@ -146,19 +153,30 @@ class Examination:
                 "out_of_bounds",
                 f"The index map of {self.name} sends {self._who(astray.program)} outside its "
                 f"array of shape {shape}, starting with `{astray.region(0)}`. "
-                f"{_why_astray(self.operand, self.starts)}{_where_the_map_is(self.operand)}",
+                f"{_why_astray(shape, block, self.starts)}{_where_the_map_is(self.operand)}",
             )
+        steps = Boxes.join([a.local for a in self.certain if a.pipelined], len(shape))
+        if len(astray := steps[steps.miss(block)]):
+            size = (steps.high - steps.low).max(axis=0)
+            yield Finding(
+                "out_of_bounds",
+                f"The index map of a pipeline takes `{self.operand.name}{astray.region(0)}`, which "
+                f"is outside its shape {block} ({self._who(astray.program)}). "
+                f"{_why_astray(block, size, steps.low)}",
+            )
+            return
         for access in self.certain:
-            if len(bad := access.local[access.local.leave(block)]):
+            local = access.local
+            wholly = ((local.high <= 0) | (local.low >= block)).any(axis=1)
+            if len(bad := local[wholly if access.clips else local.leave(block)]):
                 kept = ~np.array(self.operand.squeezed, bool)
                 where = Boxes(bad.program, bad.low[:, kept], bad.high[:, kept]).region(0)
                 yield Finding(
                     "out_of_bounds",
                     f"The kernel {'writes' if access.writes else 'reads'} "
                     f"`{self.operand.name}{where}`, but that Ref has shape "
-                    f"{self.operand.ref_shape} ({self._who(bad.program)}). A computed index does "
-                    "not wrap or clamp on a device. Keep it in range, carry the previous step in "
-                    "the loop, or guard the access with `pl.when`.",
+                    f"{self.operand.ref_shape} ({self._who(bad.program)}). "
+                    f"{_COPY_IN_RANGE if access.primitive in COPIES else _INDEX_IN_RANGE}",
                 )
                 return
 
@@ -188,6 +206,11 @@ class Examination:
                 else "No program's block covers it. Size the grid with `pl.cdiv`, not `//`, "
                 "and check that the index map reaches every block."
             )
+            if any(access.pipelined for access in self.accesses):
+                fix = (
+                    "No step of a pipeline covers it. Size its grid and the kernel's with "
+                    "`pl.cdiv`, not `//`, and check that the index map reaches every block."
+                )
             yield Finding(
                 "gap",
                 f"Nothing writes {volume(holes):,} of the {math.prod(shape):,} elements of "
@@ -202,19 +225,33 @@ class Examination:
         twin = Examination(self.call, self.call.aliases[self.index], self.footprint)
         return [twin._touched(twin.certain)]
 
-    def gpu_race(self) -> Iterator[Finding]:
+    def _meeting(self, actor: np.ndarray, sheet: np.ndarray | None = None) -> str | None:
+        """Where programs meet at an element that one of them writes, in words.
+
+        Programs with the same `actor` take turns. Those on different sheets have their own copy.
+        """
         if self.footprint is None or all(a.atomic for a in self.certain):
-            return
+            return None
+        shape = self.operand.shape
         writes = self._touched([a for a in self.certain if a.writes])
         if not len(writes):
-            return
-        touched = Boxes.join(
-            [self._touched(self.certain), *self._read_through_alias()], len(self.operand.shape)
+            return None
+        touched = Boxes.join([self._touched(self.certain), *self._read_through_alias()], len(shape))
+        writes, touched = (
+            dataclasses.replace(b, program=actor[b.program]) for b in (writes, touched)
         )
-        cover = Cover(touched, self.operand.shape, writes)
-        contested = cover.shared & (Cover(writes, self.operand.shape, touched).count > 0)
-        if not contested.any() or _overlap_is_harmless(self.call, self.footprint):
-            return
+        if sheet is not None:
+            shape = (sheet.max() + 1, *shape)
+            writes, touched = (
+                Boxes(
+                    b.program, np.c_[sheet[b.program], b.low], np.c_[sheet[b.program] + 1, b.high]
+                )
+                for b in (writes, touched)
+            )
+        cover = Cover(touched, shape, writes)
+        contested = cover.shared & (Cover(writes, shape, touched).count > 0)
+        if not contested.any():
+            return None
         cells = cover.cells(contested)
         writers, users = (np.unique(b.program[b.contain(cells.low[0])]) for b in (writes, touched))
         clash = f"is written by {self._who(writers)}"
@@ -222,16 +259,52 @@ class Examination:
             clash += f" and read by {self._who(np.setdiff1d(users, writers))}"
             if self.index in self.call.aliases:
                 clash += ", since `input_output_aliases` makes it one memory with an input"
-        yield Finding(
-            "race",
+        first = cells.low[0, sheet is not None :]
+        return (
             f"Programs meet at {volume(cells):,} elements of {self.name}. The first, "
-            f"`{region(cells.low[0], cells.low[0] + 1)}`, {clash}. A GPU runs programs at once, "
-            "in no order. Give each program its own part of the output, and do sums and other "
-            "chains in a loop inside one program.",
+            f"`{region(first, first + 1)}`, {clash}."
         )
 
+    def _race(self, meeting: str | None, fix: str) -> Iterator[Finding]:
+        if meeting and "semaphore_wait" in self.call.primitives:
+            yield unanalysed(self.name, "programs share it, and may take turns by a semaphore")
+        elif meeting:
+            yield Finding("race", f"{meeting} {fix}")
+
+    def gpu_race(self) -> Iterator[Finding]:
+        call = self.call
+        actor = np.arange(len(call.programs))
+        if call.threads_cooperate:  # `_waits` has a doubt about those.
+            actor -= actor % call.threads
+        meeting = self._meeting(actor)
+        if meeting and self.footprint and not _overlap_is_harmless(call, self.footprint):
+            yield from self._race(
+                meeting,
+                "A GPU runs programs at once, in no order. Give each program its own part of the "
+                "output, and do sums and other chains in a loop inside one program.",
+            )
+
+    def warpgroup_race(self) -> Iterator[Finding]:
+        call = self.call
+        if self.operand.memory_space == "smem" and call.threads > 1 and not call.threads_cooperate:
+            actor = np.arange(len(call.programs))
+            yield from self._race(
+                self._meeting(actor, actor // call.threads),
+                "The warpgroups of a block share its memory, and run at once. Give each its own "
+                "part, or let them take turns at a `plgpu.Barrier`.",
+            )
+
     def tpu_race(self) -> Iterator[Finding]:
-        if not self.operand.is_output or self.operand.memory_space in ("any", "hbm"):
+        if not self.operand.is_output:
+            return
+        if not self.operand.is_copied:  # The kernel copies to it, by hand or by a pipeline.
+            cores = self.call.programs[:, self.call.parallel_axes]
+            _, first, which = np.unique(cores, axis=0, return_index=True, return_inverse=True)
+            yield from self._race(
+                self._meeting(first[which]),
+                "They may run on two cores at once. Give each its own part, or mark the axis that "
+                'they differ on `"arbitrary"` in `dimension_semantics`.',
+            )
             return
         blocks = self.blocks[~self.astray]
         for pairs, why in zip(tpu_clashes(self.call, blocks), _CLASHES, strict=True):
@@ -252,8 +325,25 @@ class Examination:
             yield unanalysed(self.name, "data decides whether some of it is touched")
 
 
-def examine(call: Call, footprint: Footprint | None, backend: str) -> Iterator[tuple[str, Finding]]:
-    """Each fault, with the name of the Ref that has it."""
+def _waits(call: Call, footprint: Footprint) -> Iterator[Finding]:
+    """`emit_pipeline` waits for its own copies. Nothing here follows any other waiting."""
+    accesses = footprint.accesses
+    multiplied = {a.operand for a in accesses if a.primitive == "wgmma_ref" and not a.writes}
+    if call.threads_cooperate:
+        why = "barriers between warpgroups are not followed"
+        yield unanalysed(f"what the warpgroups of `{call.name}` hand to each other", why)
+    elif any(a.primitive in COPIES and not a.pipelined for a in accesses):
+        why = "only where they go is followed"
+        yield unanalysed(f"whether `{call.name}` waits for the copies that it makes by hand", why)
+    elif any(a.operand in multiplied and a.writes and not a.pipelined for a in accesses):
+        why = "`plgpu.commit_smem` is not followed"
+        yield unanalysed(f"whether `wgmma` sees what `{call.name}` stores to shared memory", why)
+
+
+def examine(
+    call: Call, footprint: Footprint | None, backend: str
+) -> Iterator[tuple[int | None, Finding]]:
+    """Each fault, with the number of the Ref that has it."""
     for index, ref in enumerate(footprint.refs if footprint else call.operands):
         found: list[Finding] = []
         try:
@@ -261,9 +351,13 @@ def examine(call: Call, footprint: Footprint | None, backend: str) -> Iterator[t
             found += (*exam.out_of_bounds(), *exam.gap())
             if backend == "mosaic_tpu":
                 found += exam.tpu_race()
-            elif index < len(call.operands):  # On a GPU, each program has its own scratch memory.
+            elif index < len(call.operands):
                 found += (*exam.overhang(backend), *exam.gpu_race())
+            else:
+                found += exam.warpgroup_race()
             found += exam.doubts()
         except CannotTell as reason:
             found.append(unanalysed(f"`{ref.name}`", reason))
-        yield from ((ref.name, finding) for finding in found)
+        yield from ((index, finding) for finding in found)
+    if footprint:
+        yield from ((None, doubt) for doubt in _waits(call, footprint))

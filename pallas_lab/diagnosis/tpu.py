@@ -10,10 +10,11 @@ import numpy as np
 
 from pallas_lab.analysis.footprint import Footprint
 from pallas_lab.analysis.launches import Call, Operand
+from pallas_lab.analysis.touches import COPIES
 from pallas_lab.analysis.tracing import equations
 from pallas_lab.diagnosis.findings import Finding
 from pallas_lab.diagnosis.gpu import is_mosaic
-from pallas_lab.diagnosis.lowering import for_another_device, refusals, size_of
+from pallas_lab.diagnosis.lowering import for_another_device, most_allocated, refusals, size_of
 from pallas_lab.diagnosis.memory import name_programs
 from pallas_scan.backends import BACKENDS
 from pallas_scan.hardware import LANES, SMEM_BYTES, SUBLANES, TPU_TILE, Device
@@ -48,25 +49,30 @@ def _vmem_bytes(call: Call, operand: Operand) -> int:
     return math.prod(block) * itemsize * (buffers if streamed and math.prod(call.grid) > 1 else 1)
 
 
-def _vmem(call: Call, device: Device) -> Iterator[Finding]:
-    sizes = [(_vmem_bytes(call, o), o) for o in (*call.operands, *call.scratch) if _in_vmem(o)]
+def _vmem(call: Call, footprint: Footprint | None, device: Device) -> Iterator[Finding]:
+    def size(ref: Operand) -> int:
+        return _vmem_bytes(call, ref) if _in_vmem(ref) else 0
+
+    own = [*call.operands, *call.scratch]
     asked = getattr(call.equation.params["compiler_params"], "vmem_limit_bytes", None)
-    total, limit = sum(size for size, _ in sizes), asked or device.local_bytes
-    if total > limit:
-        size, operand = max(sizes, key=lambda pair: pair[0])
+    total = sum(map(size, own)) + most_allocated(call.body, size)
+    if total > (limit := asked or device.local_bytes):
+        operand = max(footprint.refs if footprint else own, key=size)
         yield Finding(
             "too_large",
             f"Each program needs {size_of(total)} of VMEM, and a {device.name} gives a kernel "
-            f"{size_of(limit)}. "
-            f"`{operand.name}` takes the most, {size_of(size)} for blocks of {operand.block}: "
-            "a block that changes between programs is held twice. Use smaller blocks.",
+            f"{size_of(limit)}. `{operand.name}` takes the most, {size_of(size(operand))} for "
+            f"blocks of {operand.block}: a block that changes between programs is held twice. "
+            "Use smaller blocks.",
         )
 
 
 def _accesses(call: Call, footprint: Footprint | None) -> Iterator[Finding]:
     """Refusals that come only after lowering, from the TPU compiler proper."""
     for index, operand in enumerate(footprint.refs if footprint else ()):
-        accesses = [a for a in footprint.accesses if a.operand == index] if footprint else []
+        accesses = (
+            [a for a in footprint.of(index) if a.primitive not in COPIES] if footprint else []
+        )
         if not accesses or not _in_vmem(operand):
             continue
         if operand.dtype == jnp.float16:
@@ -135,7 +141,7 @@ def examine(call: Call, footprint: Footprint | None, device: Device) -> Iterator
         yield for_another_device(call)
         return
     illegal = list(_blocks(call)) if call.has_blocks else []
-    yield from (*illegal, *_vmem(call, device), *_smem(call))
+    yield from (*illegal, *_vmem(call, footprint, device), *_smem(call))
     if not illegal:  # Lowering would stop at the same blocks.
         refused = list(refusals(call, BACKENDS["mosaic_tpu"], device))
         yield from refused or (*_accesses(call, footprint), *_boolean_reshapes(call))
