@@ -114,8 +114,8 @@ def compile_for(
                 dump["MOSAIC_GPU_DUMP_HOST_LLVM"] = "1"
         start = time.perf_counter()
         with (
+            simulate(key),  # First, since importing Mosaic GPU sets variables that must last.
             mock.patch.dict(os.environ, dump),
-            simulate(key),
             jax.sharding.use_abstract_mesh(where.abstract_mesh),
         ):
             # With no arguments, nothing else would say which device is meant.

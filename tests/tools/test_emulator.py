@@ -142,6 +142,7 @@ def test_the_limits_are_the_named_cards():
         ("ld.const.b32 %r1, [table]", "constant memory"),
         ("brev.b32 %r1, %i", "the instruction brev"),
         ("add.cc.u32 %r1, %i, %i", "this form of add"),
+        (".shared .align 4 .b8 fixed[64]; mov.u32 %r1, fixed", "the operand fixed"),
         ("mov.u32 %r1, %clock", "the operand %clock"),
         ("cp.async.ca.shared.global [%s], [%x], 4, 2", "a partial cp.async"),
         (
@@ -176,7 +177,8 @@ def test_threads_that_loop_for_different_times_meet_again():
 
 def test_an_asynchronous_copy_passes_through_shared_memory():
     body = """
-        cp.async.ca.shared.global [%s], [%x], 4; cp.async.wait_all; bar.sync 0;
+        .shared .align 16 .b8 demoted; mad.lo.s32 %r3, %tid.x, 4, demoted;
+        cp.async.ca.shared.global [%r3], [%x], 4; cp.async.wait_all; bar.sync 0;
         xor.b32 %r1, %s, 124; ld.shared.b32 %r2, [%r1]; st.global.b32 [%y], %r2;"""
     np.testing.assert_array_equal(run(body, shared=128)[0], WORDS ^ 31)
 

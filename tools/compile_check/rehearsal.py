@@ -127,7 +127,7 @@ def rehearse(lesson: Path, key: str, *, update: bool) -> Rehearsal:
     """Run a lesson for `DEVICES[key]`. With `update`, a stale record is rewritten."""
     skipped = code_cells(lesson, "skip-rehearsal")
     scope: dict[str, Any] = {"__name__": "__main__"}
-    with _offstage(key, update), host_with(key) as tally:
+    with host_with(key) as tally, _offstage(key, update):
         for name, source in code_cells(lesson).items():
             if name not in skipped:
                 run_cell(name, source, scope, lesson.parent)
