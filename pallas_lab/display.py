@@ -136,19 +136,27 @@ def summary(error: BaseException, limit: int = 400) -> str:
 
 
 @contextlib.contextmanager
+def errors_shown_once() -> Iterator[None]:
+    """JAX prints an interpreter's error before it raises it. Inside this, it only raises."""
+    callbacks = logging.getLogger("jax._src.callback")
+    was_disabled, callbacks.disabled = callbacks.disabled, True
+    try:
+        yield
+    finally:
+        callbacks.disabled = was_disabled
+
+
+@contextlib.contextmanager
 def expect_error(
     kind: type[Exception] | tuple[type[Exception], ...], match: str = ""
 ) -> Iterator[None]:
     """Run a mistake and print its error. It is itself an error if nothing goes wrong."""
-    callbacks = logging.getLogger("jax._src.callback")  # It would print the error a second time.
-    was_disabled, callbacks.disabled = callbacks.disabled, True
     try:
-        yield
+        with errors_shown_once():
+            yield
     except kind as error:
         if not re.search(match, str(error)):
             raise
         print(textwrap.fill(summary(error), 96, subsequent_indent="    "))
     else:
         raise AssertionError("This was expected to fail, and it did not.")
-    finally:
-        callbacks.disabled = was_disabled

@@ -9,24 +9,26 @@ import runpy
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import jax
 import jax.extend.core as jex
 import numpy as np
 
 from pallas_lab import display, viewer
 from pallas_lab.analysis.boxes import Boxes
 from pallas_lab.analysis.launches import Call, CannotTell, describe, trace
+from pallas_lab.analysis.semaphores import endless_wait
 from pallas_lab.analysis.tracing import equations, is_launch, kernel_equations
 from pallas_lab.devices import current_device
 from pallas_lab.diagnosis import diagnose
 from pallas_lab.diagnosis.findings import Finding, Findings, without_repeats
 from pallas_lab.diagnosis.gpu import INTERPRETED
 from pallas_lab.diagnosis.memory import name_programs
-from pallas_lab.diagnosis.mistakes import explain
+from pallas_lab.diagnosis.mistakes import explain, readers_line
 from pallas_lab.exercises.exercise import Exercise
 from pallas_lab.exercises.source import without_annotations
 from pallas_scan import jaxprs
 from pallas_scan.backends import BACKENDS
-from pallas_scan.compat import triton_by_default
+from pallas_scan.compat import pallas_module, triton_by_default
 
 __all__ = ["check", "reveal", "todo"]
 
@@ -152,6 +154,35 @@ def _notes(exercise: Exercise, diagnosis: list[Findings]) -> list[str]:
     return [Findings(findings, names)._repr_markdown_() for names, findings in groups.items()]
 
 
+def _why_endless(call: Call) -> str | None:
+    if (wait := endless_wait(call)) is None:
+        return None
+    lines = (readers_line(f.file_name, f.line_num) for f in wait.source_info.traceback.frames)
+    where = next((f"On {line}, it" for line in lines if line), "It")
+    return (
+        f"{where} waits for a copy that was not started, so it would never end. Each `wait()` "
+        "needs an earlier `start()` with the same semaphore."
+    )
+
+
+def _run(
+    exercise: Exercise, f: Callable[..., Any], args: tuple[Any, ...], call: Call
+) -> tuple[str, Any]:
+    """What is wrong with the result, and the program to blame."""
+    try:
+        with display.errors_shown_once():
+            result = jax.block_until_ready(f(*args))
+    except Exception as error:
+        pallas_module("tpu").reset_tpu_interpret_mode_state()  # For the next attempt.
+        return explain(error, otherwise=""), None
+    expected = exercise.expected(*args)
+    dtype = next((a.dtype for a in args if hasattr(a, "dtype")), expected.dtype)
+    shape, found = getattr(result, "shape", type(result).__name__), getattr(result, "dtype", "")
+    if (shape, str(found)) != (expected.shape, str(dtype)):
+        return f"The result should be {dtype} of shape {expected.shape}, not {found} {shape}.", None
+    return _compare(exercise, result, expected, call)
+
+
 def _faults(
     exercise: Exercise, f: Callable[..., Any], args: tuple[Any, ...]
 ) -> tuple[list[str], Any]:
@@ -165,16 +196,11 @@ def _faults(
     if exercise.one_launch and len(launches) > 1:
         return [f"It takes {len(launches)} launches. Do all the work in one kernel."], None
     call = describe(*launches[-1])
-    expected, program, text = exercise.expected(*args), None, ""
+    if reason := _why_endless(call):
+        return [reason, *notes], None
     # A kernel with findings could bring a real device down, so only a CPU runs it.
-    if not notes or current_device().kind == "cpu":
-        result = f(*args)
-        dtype = next((a.dtype for a in args if hasattr(a, "dtype")), expected.dtype)
-        got = (getattr(result, "shape", type(result).__name__), str(getattr(result, "dtype", "")))
-        if got != (expected.shape, str(dtype)):
-            text = f"The result should be {dtype} of shape {expected.shape}, not {got[1]} {got[0]}."
-        else:
-            text, program = _compare(exercise, result, expected, call)
+    safe = not notes or current_device().kind == "cpu"
+    text, program = _run(exercise, f, args, call) if safe else ("", None)
     faults = [text or exercise.rule(call), *notes]
     if not any(faults):
         return [], None

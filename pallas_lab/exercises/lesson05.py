@@ -107,7 +107,7 @@ EXERCISES = {
     "5c": Exercise(
         my_indrnn,
         indrnn_reference,
-        sequences((16, 256), (21, 300), (3, 5)),
+        sequences((8, 256), (27, 300), (3, 5)),
         AXES,
         rule=loads_ahead(8),
     ),

@@ -151,7 +151,7 @@ EXERCISES = {
     "15c": Exercise(
         ragged_sum,
         lambda x, _: np.nansum(x, axis=1, keepdims=True),
-        lambda: [_ragged(16, 16, 8), _ragged(27, 1, 27, 13)],
+        lambda: [_ragged(16, 16, 8), _ragged(131, 1, 131, 13)],
         ("sequence", "row", "channel"),
         ("tpu",),
         rule=_skips_padding,
