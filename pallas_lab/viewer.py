@@ -275,7 +275,8 @@ def figure(call: Call, seen: Sequence[View], chosen: int | None = None) -> Figur
     slices = [_slices(view, chosen) for view in seen]
     across = 2 if len(seen) == 4 else min(len(seen), 3)  # More would shrink in a narrow window.
     width = min(3.4, 7.5 / across)
-    first_rows, heights = [], []
+    first_rows: list[int] = []
+    heights: list[float] = []
     for start in range(0, len(seen), across):
         band = range(start, min(start + across, len(seen)))
         rows = max(len(slices[i][1]) for i in band)

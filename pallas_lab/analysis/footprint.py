@@ -104,7 +104,7 @@ def _duration(item: _Record | _Loop) -> int:
     return item.turns * sum(map(_duration, item.body)) if isinstance(item, _Loop) else 1
 
 
-def _timed(items: Sequence[_Record | _Loop], now: Any) -> Iterator[tuple[_Record, np.ndarray]]:
+def _timed(items: Sequence[_Record | _Loop], now: Any) -> Iterator[tuple[Any, np.ndarray]]:
     """Each record, with the time of each turn of the loops around it."""
     for item in items:
         if isinstance(item, _Loop):

@@ -82,13 +82,14 @@ def _tpu_copy(equation: Any, inputs: Sequence[Any]) -> list[Touch]:
     *ends, _, _, device = equation.params["tree"].unflatten(inputs)
     if device is not None:
         raise CannotTell("it is copied between devices")
-    source, target = ((getattr(end, "ref", end), getattr(end, "transforms", ())) for end in ends)
+    places: list[Any] = [(getattr(end, "ref", end), getattr(end, "transforms", ())) for end in ends]
+    source, target = places
     if isinstance(source[0], tuple) or isinstance(target[0], tuple):
         raise CannotTell("a copy chooses between Refs")
     edge: Edge = "garbage" if is_pipelined(equation) else "fault"
     return [
-        Touch(*source, reads=True, edge=edge),
-        Touch(*target, reads=equation.params["add"], writes=True, edge=edge),
+        Touch(source[0], source[1], reads=True, edge=edge),
+        Touch(target[0], target[1], reads=equation.params["add"], writes=True, edge=edge),
     ]
 
 

@@ -81,6 +81,8 @@ def diagnose(f: Callable[..., Any], *args: Any, target: str = "gpu") -> Findings
     try:
         launches = _launches(f, args, device, mosaic_gpu_device)
     except Exception as error:
+        if mistakes.asks_the_device(error):
+            return Findings([unanalysed("the function", "it asks the real device")], title)
         return Findings([Finding("unsupported", mistakes.explain(error))], title)
     if not launches:
         return Findings([unanalysed("the function", "it launches no Pallas kernel")], title)

@@ -120,9 +120,6 @@ def _strided_copies(footprint: Footprint) -> Iterator[Finding]:
 
 def _generation(call: Call, device: Device) -> Iterator[Finding]:
     """What Mosaic GPU lowers without complaint, and an older card then lacks."""
-    warpgroup = "Lane" not in str(
-        getattr(call.equation.params["compiler_params"], "lowering_semantics", "")
-    )
     for equation in equations(call.body):
         name = equation.primitive.name
         if device.capability < (needed := _NEEDS.get(name, ())):
@@ -132,15 +129,12 @@ def _generation(call: Call, device: Device) -> Iterator[Finding]:
                 "unsupported",
                 f"`{name}` needs {card} or newer GPU, and the {device.name} is older. {fix}",
             )
-        elif name in sliced.MAXIMA and (
-            sliced.lacks_maximum(device, equation.outvars[0].aval)
-            or (name.startswith("reduce_") and warpgroup and device.capability < AMPERE)
-        ):
+        elif name in sliced.MAXIMA and sliced.lacks_maximum(device, equation.outvars[0].aval):
             yield Finding(
                 "unsupported",
-                f"`{call.name}` takes a `max` or a `min`, which Mosaic GPU cannot assemble for "
+                f"`{call.name}` takes a floating-point `max` or `min`, which Mosaic GPU cannot assemble for "
                 f"the {device.name}. Spell it with `jnp.where`, as in `jnp.where(z <= 0, 0.0, z)`. "
-                "To reduce, use integers and `LoweringSemantics.Lane`.",
+                "To reduce, use integers.",
             )
 
 

@@ -27,7 +27,7 @@ _INSTEAD = {
     "reshape|transpose": "Do it outside the kernel, or let a BlockSpec choose the view.",
 }
 _DOT = "Multiply two-dimensional tiles of one dtype, each side at least 16."
-LAYOUTS = (
+_LAYOUTS = (
     "Mosaic GPU deals each value out to 128 threads in a layout, and found none that suits every "
     "operation. Keep sizes to multiples of 128, reduce whole values, or choose with "
     "`plgpu.layout_cast`."
@@ -43,7 +43,23 @@ _INSTEAD_ON = {
         "dot_general": _DOT,
         "masked_load|masked_swap": "Masked loads are Triton's. Load it all and use `jnp.where`.",
         "atomic.*": "Atomics are Triton's. Accumulate over the last grid axis instead.",
-        "swap": "Store whole rows, or keep scalars in `pl.BlockSpec(memory_space=pltpu.SMEM)`.",
+    },
+}
+# Where the compiler's own words say more than the name of the operation.
+_BY_COMPLAINT: dict[str, dict[str, str]] = {
+    "triton": {},
+    "mosaic_gpu": {
+        "multiple of its tiling": "Pad the array to whole tiles.",
+        "without a barrier": "On Hopper pass a `plgpu.Barrier`, and wait with `plgpu.barrier_wait`.",
+        "(?i)barrier.*(Hopper|cp.async)": "Before Hopper pass no barrier, and wait with "
+        "`plgpu.wait_gmem_to_smem`.",
+        "(?i)layout|multiple of 128": _LAYOUTS,
+    },
+    "mosaic_tpu": {
+        "(?i)store scalars": "Store whole rows, or keep scalars in "
+        "`pl.BlockSpec(memory_space=pltpu.SMEM)`.",
+        "only allowed on VMEM|ANY memory space": "Copy it to a VMEM buffer first, or give it a "
+        "BlockSpec.",
     },
 }
 
@@ -104,17 +120,10 @@ def _explain(call: Call, error: Exception, backend: Backend) -> Finding:
             "illegal_block", f"{backend.title} refuses the blocks of {which}. It says `{said}`"
         )
     name = _failing_operation(error)
-    advice = (
-        text
-        for pattern, text in (_INSTEAD | _INSTEAD_ON[backend.name]).items()
-        if re.fullmatch(pattern, name or "")
-    )
-    about_layouts = backend.name == "mosaic_gpu" and re.search("(?i)layout|multiple of 128", said)
-    fix = (
-        LAYOUTS
-        if about_layouts
-        else next(advice, "Build it from simpler operations, or do it outside the kernel.")
-    )
+    operations = (_INSTEAD | _INSTEAD_ON[backend.name]).items()
+    fixes = [fix for words, fix in _BY_COMPLAINT[backend.name].items() if re.search(words, said)]
+    fixes += [fix for names, fix in operations if re.fullmatch(names, name or "")]
+    fix = fixes[0] if fixes else "Build it from simpler operations, or do it outside the kernel."
     what = f"`{name}` in `{call.name}`" if name else f"`{call.name}`"
     return Finding("unsupported", f"{backend.title} cannot lower {what}. {fix} It says `{said}`")
 

@@ -21,9 +21,15 @@ _LIBRARIES = (
     *(str(Path(__file__).parents[2] / name) for name in ("pallas_lab", "pallas_scan")),
 )
 _STATIC = ("shape", "dtype", "ndim", "size")
-_NOT_THE_DEVICE = "No device is at fault: the same happens with `interpret=True`."
+_WHILE_TRACING = "That was while tracing, so no compiler has seen the kernel yet."
+_DEVICE_QUERY = re.compile(r"devices\(.*\)|get_default_device|cuda_versions|core_count")
 # A pattern of the error's type and text, and what to do about it. The first match wins.
 _FIXES = {
+    r"only supports input-only": "Before Hopper a pipeline can only fetch. Drop `out_specs`, and "
+    "store to the output's own Ref in each step.",
+    r"provably in bounds": "Before Hopper a copy cannot hang over an edge. Pad the array to whole "
+    "blocks.",
+    r"TPU device kind|TPU version": "This asks which TPU it is on, so give a TPU as the target.",
     r"captur": "The kernel or an index map uses an array from the enclosing function. A kernel "
     "can reach only its Refs: pass the array as one more input.",
     r"Invalid dtype for": "A store does not convert. Write `value.astype(out_ref.dtype)`, or "
@@ -111,7 +117,12 @@ def _is_len(call: ast.Call) -> bool:
     return isinstance(call.func, ast.Name) and call.func.id == "len"
 
 
-def explain(error: BaseException, otherwise: str = _NOT_THE_DEVICE) -> str:
+def asks_the_device(error: BaseException) -> bool:
+    """Whether the line that failed wants a fact about a real device, which is not here."""
+    return bool(_DEVICE_QUERY.search(traceback.extract_tb(error.__traceback__)[-1].line or ""))
+
+
+def explain(error: BaseException, otherwise: str = _WHILE_TRACING) -> str:
     """Where it went wrong, what JAX said, and the usual fix if there is one."""
     if captured := _captured(error):
         return captured

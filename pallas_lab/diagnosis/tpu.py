@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_lab.analysis.footprint import Footprint
-from pallas_lab.analysis.launches import Call, Operand
+from pallas_lab.analysis.launches import Call, Operand, whole
 from pallas_lab.analysis.touches import COPIES
 from pallas_lab.analysis.tracing import equations
 from pallas_lab.diagnosis.findings import Finding
@@ -19,6 +19,8 @@ from pallas_lab.diagnosis.memory import name_programs
 from pallas_scan.backends import BACKENDS
 from pallas_scan.hardware import LANES, SMEM_BYTES, SUBLANES, TPU_TILE, Device
 from pallas_scan.shapes import round_up
+
+_OWN_SMEM = 1024  # The compiler keeps about this many bytes of scalar memory for itself.
 
 
 def _in_vmem(operand: Operand) -> bool:
@@ -38,15 +40,44 @@ def _blocks(call: Call) -> Iterator[Finding]:
             )
 
 
-def _vmem_bytes(call: Call, operand: Operand) -> int:
-    itemsize = jnp.dtype(operand.dtype).itemsize
+def _packing(operand: Operand) -> int:
+    """How many rows share a 32-bit word."""
+    return max(4 // jnp.dtype(operand.dtype).itemsize, 1)
+
+
+def _copies(footprint: Footprint) -> Iterator[Finding]:
+    """A pipeline's blocks are copies, whose rule is a little looser than a BlockSpec's."""
+    for access in footprint.accesses:
+        array = footprint.refs[access.operand]
+        if not access.pipelined or array.stages or not len(access.local) or not array.shape:
+            continue
+        block = tuple(map(int, (access.local.high - access.local.low).max(axis=0)))
+        tile = [LANES * _packing(array)]
+        if len(block) > 1:
+            is_free = array.shape[-1] <= LANES or SUBLANES % block[-2] == 0
+            tile = [_packing(array) if is_free else SUBLANES, LANES]
+        ends = zip(block[::-1], array.shape[::-1], tile[::-1], strict=False)
+        if any(size % multiple and size != n for size, n, multiple in ends):
+            yield Finding(
+                "illegal_block",
+                f"A pipeline copies blocks of {block} of `{array.name}`, whose shape is "
+                f"{array.shape}, and a TPU copies whole tiles. End the block in multiples of "
+                f"{TPU_TILE if len(block) > 1 else tile[0]}, or span the whole axis.",
+            )
+
+
+def _padded_bytes(operand: Operand) -> int:
     block = operand.block
     if len(block) > 1:
         rows = min(pow(2, math.ceil(math.log2(block[-2] or 1))), SUBLANES)
         block = (*block[:-2], round_up(block[-2], rows), round_up(block[-1], LANES))
+    return math.prod(block) * jnp.dtype(operand.dtype).itemsize
+
+
+def _vmem_bytes(call: Call, operand: Operand) -> int:
     streamed = operand.mapping is not None and operand.block != operand.shape
     buffers = getattr(getattr(operand.mapping, "pipeline_mode", None), "buffer_count", 2)
-    return math.prod(block) * itemsize * (buffers if streamed and math.prod(call.grid) > 1 else 1)
+    return _padded_bytes(operand) * (buffers if streamed and math.prod(call.grid) > 1 else 1)
 
 
 def _vmem(call: Call, footprint: Footprint | None, device: Device) -> Iterator[Finding]:
@@ -106,16 +137,14 @@ def _accesses(call: Call, footprint: Footprint | None) -> Iterator[Finding]:
 
 
 def _smem(call: Call) -> Iterator[Finding]:
-    tables = [variable.aval for variable in call.body.invars[: call.first_ref]]
+    tables = [whole("table", False, variable) for variable in call.body.invars[: call.first_ref]]
     buffers = [o for o in (*call.operands, *call.scratch) if o.memory_space == "smem"]
-    shapes = [table.shape for table in tables] + [buffer.block for buffer in buffers]
-    # Each number takes a 32-bit word, and the last two axes are padded to whole tiles.
-    padded = [(*s[:-2], *map(round_up, s[-2:], TPU_TILE)) if len(s) > 1 else s for s in shapes]
-    if (total := 4 * sum(map(math.prod, padded))) > SMEM_BYTES:
+    total = sum(_padded_bytes(ref) for ref in (*tables, *buffers) if ref.holds_numbers)
+    if total > SMEM_BYTES - _OWN_SMEM:
         yield Finding(
             "too_large",
             f"The prefetched tables and scalar buffers take {size_of(total)}, and a TPU's scalar "
-            f"memory holds {size_of(SMEM_BYTES)}. Prefetch only what the index maps need, as flat "
+            f"memory holds {size_of(SMEM_BYTES)} in all. Prefetch only what the index maps need, as flat "
             "arrays, and pass the rest as ordinary inputs.",
         )
 
@@ -125,9 +154,10 @@ def _boolean_reshapes(call: Call) -> Iterator[Finding]:
         if equation.primitive.name not in ("broadcast_in_dim", "reshape"):
             continue
         before, after = equation.invars[0].aval, equation.outvars[0].aval
-        if before.dtype != bool or before.size == 1:
-            continue
         kept = equation.params.get("broadcast_dimensions")
+        is_squeeze = not kept and before.shape == (*after.shape, 1)
+        if before.dtype != bool or before.size == 1 or is_squeeze:
+            continue
         if kept[-1] != after.ndim - 1 if kept else before.shape[-1] != after.shape[-1]:
             yield Finding(
                 "unsupported",
@@ -140,7 +170,10 @@ def examine(call: Call, footprint: Footprint | None, device: Device) -> Iterator
     if is_mosaic(call.equation) and not call.has_blocks:
         yield for_another_device(call)
         return
-    illegal = list(_blocks(call)) if call.has_blocks else []
+    illegal = [
+        *(_blocks(call) if call.has_blocks else ()),
+        *(_copies(footprint) if footprint else ()),
+    ]
     yield from (*illegal, *_vmem(call, footprint, device), *_smem(call))
     if not illegal:  # Lowering would stop at the same blocks.
         refused = list(refusals(call, BACKENDS["mosaic_tpu"], device))

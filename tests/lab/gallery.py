@@ -151,6 +151,39 @@ def mapped(f, args):
     return jax.jit(jax.vmap(f)), (array(3, *args[0].shape),)
 
 
+def prefetched(*shape, dtype=jnp.int32):
+    def place(i, table):
+        return table[(i,) + (0,) * (len(shape) - 1)].astype(jnp.int32), 0
+
+    rows = pl.BlockSpec((8, 128), lambda i, table: (i, 0))
+    spec = pltpu.PrefetchScalarGridSpec(1, (2,), [pl.BlockSpec((8, 128), place)], rows)
+    f = pl.pallas_call(lambda table, x, o: copy(x, o), array(16, 128), grid_spec=spec)
+    return f, (array(*shape, dtype=dtype), array(16, 128))
+
+
+def booleans(shape, change):
+    kernel = body(lambda x: jnp.where(change(x > 0), 1.0, 0.0))
+    out = jax.eval_shape(change, array(*shape))
+    return pl.pallas_call(kernel, array(*out.shape)), (array(*shape),)
+
+
+# On either side of the limits that a TPU's compiler finds after lowering: name -> (f, args, kind).
+TPU_LIMITS = {
+    "flat table": (*prefetched(261_000), ""),
+    "flat table of 1 MiB": (*prefetched(2**18), "too_large"),
+    "table of bytes": (*prefetched(500_000, dtype=jnp.int8), ""),
+    "column table": (*prefetched(2000, 1), ""),
+    "long column table": (*prefetched(2100, 1), "too_large"),
+    "table of two rows": (*prefetched(2, 100_000), ""),
+    "table of three rows": (*prefetched(3, 80_000), "too_large"),
+    "booleans to a row": (*booleans((128,), lambda m: m[None]), ""),
+    "booleans to a column": (*booleans((128,), lambda m: m[:, None]), "unsupported"),
+    "booleans from a column": (*booleans((8, 1), lambda m: m.reshape(8)), ""),
+    "booleans along rows": (*booleans((8, 1), lambda m: jnp.broadcast_to(m, (8, 128))), ""),
+    "booleans folded": (*booleans((16, 128), lambda m: m.reshape(2, 8, 128)), ""),
+    "booleans widened": (*booleans((16, 128), lambda m: m.reshape(8, 256)), "unsupported"),
+}
+
 partial = functools.partial
 RAGGED = {"shape": (20, 200)}
 GALLERY = {

@@ -34,14 +34,14 @@ def mma():
 
 
 def wgmma():
-    def kernel(a_ref, o_ref, tile, total):
-        tile[...] = plgpu.load(a_ref, layout=plgpu.Layout.WGMMA, optimized=False)
+    def kernel(a_ref, o_ref, left, right, total):
+        left[...] = right[...] = plgpu.load(a_ref, layout=plgpu.Layout.WGMMA, optimized=False)
         plgpu.commit_smem()
-        plgpu.wgmma(total, tile, tile)
+        plgpu.wgmma(total, left, right)
         o_ref[...] = total[...]
 
     swizzled = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
-    scratch = [plgpu.SMEM((64, 64), "float16", transforms=swizzled), plgpu.ACC((64, 64))]
+    scratch = [*[plgpu.SMEM((64, 64), "float16", transforms=swizzled)] * 2, plgpu.ACC((64, 64))]
     out = jax.ShapeDtypeStruct((64, 64), "float32")
     f = plgpu.kernel(kernel, out_type=out, scratch_types=scratch)
     return f, (jax.ShapeDtypeStruct((64, 64), "float16"),)
@@ -115,7 +115,7 @@ MOSAIC_GALLERY = {
     "sum": (*on_a_row(lambda x: x - x.sum()), ""),
     "largest": (*on_a_row(lambda x: x - x.max()), "T4"),
     "smallest by lane": (*on_a_row(lambda x: x - x.min(), **LANE), "T4"),
-    "largest integer": (*on_a_row(lambda x: x - x.max(), "int32"), "T4"),
+    "largest integer": (*on_a_row(lambda x: x - x.max(), "int32"), ""),
     "largest integer by lane": (*on_a_row(lambda x: x - x.max(), "int32", **LANE), ""),
     "bfloat16": (*on_a_row(lambda x: x * x + x, "bfloat16"), ""),
     "tanh": (*on_a_row(jnp.tanh), ""),

@@ -16,6 +16,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
+from jax.experimental.pallas import triton as pltriton
+
+from pallas_lab import diagnose
+
+MEMORY_FAULTS = {"out_of_bounds", "gap", "overhang", "race"}
 
 
 @dataclasses.dataclass
@@ -49,13 +54,13 @@ def numbers(*shape):
     return np.random.default_rng(0).integers(1, 9, shape).astype("float32")
 
 
-def repeat(how, start, stop, step):
-    """One loop, in each of the forms that a jaxpr has for it."""
+def repeat(how, start, stop, step, zero):
+    """One loop, in each of the forms that a jaxpr has for it. `zero` is a traced 0."""
     if how == "python":
         for i in range(start, stop):
-            step(jnp.int32(i))
+            step(zero + i)
     else:
-        traced = stop + 0 * jnp.int32(stop) if how == "while" else stop
+        traced = stop + zero if how == "while" else stop
         lax.fori_loop(start, traced, lambda i, _: step(i), None)
 
 
@@ -120,16 +125,18 @@ def tpu_running_sum(c):
     x = numbers(rows, 128)
 
     def kernel(x_ref, o_ref, state):
-        pl.when(pl.program_id(0) == 0)(
-            lambda: state.at[pl.ds(jnp.int32(first), 1)].set(jnp.zeros((1, 128)))
-        )
+        zero = 0 * pl.program_id(0)
+
+        @pl.when(pl.program_id(0) == 0)
+        def _():
+            state[pl.ds(zero + first, 1)] = jnp.zeros((1, 128))
 
         def step(t):
             slot = state.at[pl.ds(t % 2, 1)]
             before = slot[...] if take == "index" else jax.ref.swap(slot, ..., jnp.zeros((1, 128)))
             o_ref[pl.ds(t, 1)] = state[pl.ds(1 - t % 2, 1)] = before + x_ref[pl.ds(t, 1)]
 
-        repeat(how, start, stop, step)
+        repeat(how, start, stop, step, zero)
 
     spec = pl.BlockSpec((8, 128), lambda i: (i, 0))
     scratch = [pltpu.VMEM((slots, 128), "float32")]
@@ -178,7 +185,7 @@ def gpu_sum(c):
         def add_up(total):
             now = {"always": i >= 0, "never": i < 0, "first program": i == 0}[clear]
             pl.when(now)(lambda: total.set(0 * x_ref[mine, 0]))
-            repeat(how, 0, stop, lambda t: total.set(total[...] + x_ref[mine, t]))
+            repeat(how, 0, stop, lambda t: total.set(total[...] + x_ref[mine, t]), 0 * i)
             o_ref[mine] = total[...]
 
         if home == "output":
@@ -206,13 +213,107 @@ def gpu_threads(c):
     return Case(lambda how: plgpu.kernel(kernel, interpret=how, **options), x, 2 * x)
 
 
+def tpu_pipeline(c):
+    """Add up the three tiles in each band of rows."""
+    rows = c.style("rows", 24, 40)
+    bands, shift = c.usually("bands", rows // 8, 2), c.usually("shift", 0, 1)
+    clear, along = c.usually("clear", 0, 7), c.usually("along", 1, 0)
+    x = numbers(rows, 384)
+
+    def step(x_ref, o_ref):
+        pl.when(pl.program_id(along) == clear)(lambda: o_ref.set(0 * x_ref[...]))
+        o_ref[...] += x_ref[...]
+
+    def tile(*ids):
+        return ids[1 - along] + shift, ids[along]
+
+    def band(*ids):
+        return ids[1 - along], 0
+
+    def kernel(x_ref, o_ref):
+        pltpu.emit_pipeline(
+            step,
+            grid=(bands, 3) if along else (3, bands),
+            in_specs=[pl.BlockSpec((8, 128), tile)],
+            out_specs=[pl.BlockSpec((8, 128), band)],
+        )(x_ref, o_ref)
+
+    expected, hbm = x.reshape(rows, 3, 128).sum(1), pl.BlockSpec(memory_space=pl.ANY)
+    return Case(on_a_tpu(kernel, expected, (), in_specs=[hbm], out_specs=hbm), x, expected)
+
+
+def gpu_pipeline(c):
+    """Each program fetches three bands of rows through a pipeline, and stores their doubles."""
+    slots = c.style("slots", 1, 2, 3)
+    steps, apart = c.usually("steps", 3, 2, 4), c.usually("apart", 3, 2)
+    shift = c.usually("shift", 0, 1)
+    x = numbers(48, 128)
+
+    def kernel(x_ref, o_ref):
+        first = apart * lax.axis_index("i")
+
+        def step(ids, band):
+            o_ref[pl.ds(8 * (first + ids[0]), 8)] = 2 * band[...]
+
+        bands = pl.BlockSpec((8, 128), lambda k: (first + k + shift, 0))
+        plgpu.emit_pipeline(step, grid=(steps,), in_specs=[bands], max_concurrent_steps=slots)(
+            x_ref
+        )
+
+    options = {"out_type": like(x), "grid": (2,), "grid_names": ("i",)}
+    return Case(lambda how: plgpu.kernel(kernel, interpret=how, **options), x, 2 * x)
+
+
+def triton_sum(c):
+    """Add up each row of a ragged array, with masks."""
+    rows, width = c.style("rows", 20, 23), c.style("width", 100, 127)
+    other, loose = c.usually("other", 0.0, None), c.usually("loose", 0, 1)
+    programs, share = c.usually("programs", 3, 2), c.usually("programs to a block", 1, 2)
+    x = numbers(rows, width)
+
+    def kernel(x_ref, o_ref):
+        mine = 8 * (pl.program_id(0) // share) + jnp.arange(8) < rows + loose
+        tile = pltriton.load(x_ref, mask=mine[:, None] & (jnp.arange(128) < width), other=other)
+        pltriton.store(o_ref, tile.sum(1), mask=mine)
+
+    def launch(interpret):
+        return pl.pallas_call(
+            kernel,
+            like(x[:, 0]),
+            grid=(programs * share,),
+            in_specs=[pl.BlockSpec((8, 128), lambda i: (i // share, 0))],
+            out_specs=pl.BlockSpec((8,), lambda i: (i // share,)),
+            compiler_params=pltriton.CompilerParams(),
+            interpret=interpret,
+        )
+
+    return Case(launch, x, x.sum(1))
+
+
 MUTATIONS = {
+    tpu_pipeline: ["bands", "shift", "clear", "along"],
+    gpu_pipeline: ["steps", "apart", "shift"],
+    triton_sum: ["other", "loose", "programs", "programs to a block"],
     tpu_sum: ["clear", "mask", "order", "height"],
     tpu_running_sum: ["slots", "slot cleared", "start", "stop", "order"],
     tpu_in_place: ["shift", "written", "read"],
     gpu_sum: ["clear", "stop", "programs", "programs to a row"],
     gpu_threads: ["slots", "rows"],
 }
+
+
+def seeds(family):
+    """Enough to go once through the plans of `draw`."""
+    return len(MUTATIONS[family]) + 2
+
+
+def judge(case, choices, fault, target):
+    """`diagnose` must find a fault that showed, and have nothing to say of an unchanged kernel."""
+    findings = diagnose(case.launch(False), case.x, target=target)
+    if fault:
+        assert {finding.kind for finding in findings} & MEMORY_FAULTS, (fault, choices.made)
+    if not choices.mutated:
+        assert (fault, findings) == (None, []), (fault, findings, choices.made)
 
 
 def draw(family, seed):

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from gallery import GALLERY, array, tiled
+from gallery_pipelines import PIPELINES, on_a_gpu
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
@@ -30,6 +31,44 @@ def test_summary(name, line, capsys):
     f, args, *_ = GALLERY[name]
     show_blocks(f, *args)
     assert line in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "collides"),
+    [
+        ("accumulate", "tpu", False),
+        ("accumulate", "A100", True),
+        ("accumulate in scratch", None, False),
+        ("accumulate in parallel", "v6e", True),
+        ("revisit", "tpu", True),
+    ],
+)
+def test_programs_may_take_turns_on_a_tpu(name, target, collides, capsys):
+    f, args, *_ = GALLERY[name]
+    show_blocks(f, *args, target=target)
+    assert ("collision" in capsys.readouterr().out) == collides
+
+
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [
+        ("tpu accumulate", "o_ref (24, 128): pipelined blocks of (8, 128)\n"),
+        ("tpu short grid", "o_ref (20, 256): pipelined blocks of (8, 128); gap: 1,024 elements"),
+        ("gpu bands shared", "(8, 128); gap: 2,048 elements; collision: 2,048 elements"),
+    ],
+)
+def test_pipelines_are_drawn_with_no_target(name, line, capsys):
+    f, args, *_ = PIPELINES[name]
+    show_blocks(f, *args)
+    assert line in capsys.readouterr().out
+
+
+def test_the_blocks_of_a_pipeline_are_numbered_as_they_are_copied():
+    f, args, _ = on_a_gpu(source=lambda i, j: (2 - i, j))
+    (call,) = find_calls(f, *args)
+    texts = viewer.figure(call, viewer.views(call)).axes[0].texts
+    by_rows = sorted(texts, key=lambda text: text.get_position()[::-1])
+    assert [text.get_text() for text in by_rows] == ["5th", "6th", "3rd", "4th", "1st", "2nd"]
 
 
 def test_one_program_is_outlined_in_every_operand():
