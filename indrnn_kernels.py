@@ -28,12 +28,14 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_scan import Config, hardware, jaxprs, routes
+from pallas_scan import Config, elementwise, hardware, routes, sharding
 from pallas_scan.compat import Ref
 from pallas_scan.dispatch import XLA, make_plan, run, should_interpret
 from pallas_scan.plan import Plan, Refused
 from pallas_scan.portable import portable
-from pallas_scan.shapes import fold, integer, pad_to, round_up, without
+from pallas_scan.reverse_only import explained, reverse_only
+from pallas_scan.shapes import fold, integer, pad_to, round_up, sum_to, without
+from pallas_scan.step import is_float
 from pallas_scan.sweep import Arrays, Sweep
 
 __all__ = ["Config", "indrnn", "indrnn_naive", "indrnn_pallas", "indrnn_parallel", "indrnn_scan"]
@@ -66,15 +68,26 @@ class Axes:
         return self.channel - (self.channel > self.time)
 
 
-def _per_state(
-    x: Input, whh: Input, h0: Input | None, activation: Activation, axes: Axes
-) -> tuple[jax.Array, jax.Array]:
+def _per_state(x: Input, whh: Input, h0: Input | None, axes: Axes) -> tuple[jax.Array, jax.Array]:
     """A weight and a starting value for every element of the state, so only time is special."""
-    dtype = jnp.float64 if x.dtype == np.float64 else jnp.float32
-    _check_elementwise(activation, dtype)
-    shape = without(x.shape, axes.time)
+    dtype, shape = _state_dtype(x), without(x.shape, axes.time)
     weights = lax.broadcast_in_dim(jnp.asarray(whh, dtype), shape, (axes.channel_in_state,))
     return weights, jnp.zeros(shape, dtype) if h0 is None else jnp.asarray(h0, dtype)
+
+
+def _state_dtype(x: Input) -> Any:
+    return jnp.float64 if x.dtype == np.float64 else jnp.float32
+
+
+def _on_shards(f: Callable[..., jax.Array], x: Input, whh: Input, h0: Any, axes: Axes) -> jax.Array:
+    """`f(x, whh, h0)`. Sequences and channels never meet, so each device can do its own."""
+    if not sharding.mesh_of((x, whh, h0)):
+        return f(x, whh, h0)
+    spec = sharding.spec_of(x)
+    sharding.check_time(spec, axes.time)
+    state = None if h0 is None else jax.P(*without(spec, axes.time))
+    specs = (jax.P(*spec), jax.P(spec[axes.channel]), state)
+    return jax.jit(lambda *args: sharding.per_shard(f, args, specs, specs[0]))(x, whh, h0)
 
 
 # ---- A loop and a scan (lesson 04) ------------------------------------------------
@@ -93,14 +106,16 @@ def indrnn_naive(
     `jax.jit` unrolls the loop, so compile time grows with the number of steps.
     """
     axes = check_arguments(x, whh, h0, activation, seq_dim, channel_dim)
-    x, (weights, h) = jnp.asarray(x), _per_state(x, whh, h0, activation, axes)
-    if x.size == 0:
-        return x
-    states = []
-    for t in range(x.shape[axes.time]):
-        h = _step(h, lax.dynamic_index_in_dim(x, t, axes.time, False), weights, activation)
-        states.append(h)
-    return jnp.stack(states, axes.time).astype(x.dtype)
+    _traced(activation, _state_dtype(x))  # Only to check it.
+
+    def loop(x: jax.Array, whh: jax.Array, h0: Any) -> jax.Array:
+        (weights, h), states = _per_state(x, whh, h0, axes), []
+        for t in range(x.shape[axes.time]):
+            h = _step(h, lax.dynamic_index_in_dim(x, t, axes.time, False), weights, activation)
+            states.append(h)
+        return jnp.stack(states, axes.time).astype(x.dtype)
+
+    return _on_shards(loop, jnp.asarray(x), whh, h0, axes) if x.size else jnp.asarray(x)
 
 
 def indrnn_scan(
@@ -120,14 +135,19 @@ def indrnn_scan(
     axes = check_arguments(x, whh, h0, activation, seq_dim, channel_dim)
     if integer("unroll", unroll) < 1:
         raise ValueError(f"unroll must be at least 1, got {unroll}.")
-    weights, start = _per_state(x, whh, h0, activation, axes)
+    _traced(activation, _state_dtype(x))  # Only to check it.
 
-    def step(h: jax.Array, row: jax.Array) -> tuple[jax.Array, jax.Array]:
-        h = _step(h, row, weights, activation)
-        return h, h.astype(row.dtype)
+    def scan(x: jax.Array, whh: jax.Array, h0: Any) -> jax.Array:
+        weights, start = _per_state(x, whh, h0, axes)
 
-    _, states = lax.scan(step, start, jnp.moveaxis(x, axes.time, 0), unroll=int(unroll))
-    return jnp.moveaxis(states, 0, axes.time)
+        def step(h: jax.Array, row: jax.Array) -> tuple[jax.Array, jax.Array]:
+            h = _step(h, row, weights, activation)
+            return h, h.astype(row.dtype)
+
+        _, states = lax.scan(step, start, jnp.moveaxis(x, axes.time, 0), unroll=int(unroll))
+        return jnp.moveaxis(states, 0, axes.time)
+
+    return _on_shards(scan, x, whh, h0, axes)
 
 
 # ---- The first kernel (lessons 04 and 05) -----------------------------------------
@@ -192,7 +212,11 @@ def indrnn_pallas(
     """
     axes = check_arguments(x, whh, h0, activation, seq_dim, channel_dim)
     block = _check_block(block_shape, x.shape, axes.time)
-    weights, start = _per_state(x, whh, h0, activation, axes)
+    if hardware.is_traced(_traced(activation, _state_dtype(x))[1]):
+        raise TypeError(
+            "activation closes over a traced value, which this kernel cannot. Use indrnn."
+        )
+    weights, start = _per_state(x, whh, h0, axes)
     device, traced = hardware.device_for(x, whh, h0), hardware.is_traced((x, whh, h0))
     obstacle = routes.why_not_block(device, x.shape, x.dtype, block, axes.time) if x.size else None
     interpreted = should_interpret(interpret, obstacle, for_here=device.kind != "cpu" or not traced)
@@ -213,7 +237,8 @@ def indrnn_pallas(
         "out_specs": x_spec,
         "debug": debug,
     }
-    fixed: dict[str, Any] = {"time_axis": axes.time, "activation": portable(activation)}
+    lacks = () if interpreted or obstacle else routes.route(device).lacks
+    fixed: dict[str, Any] = {"time_axis": axes.time, "activation": portable(activation, lacks)}
     kernel = functools.partial(first_kernel, **fixed)
     launch = pl.pallas_call(kernel, **options, interpret=interpreted or not obstacle)
     if not interpreted and not obstacle:
@@ -238,7 +263,7 @@ class _Recurrence:
     """All that is settled before tracing, so that it can be one static argument."""
 
     plan: Plan
-    activation: Activation
+    activation: Callable[..., jax.Array]  # Of z, and then of its parameters if it has any.
     reverse: bool = False
 
 
@@ -256,13 +281,23 @@ _DERIVATIVE_FROM_OUTPUT: dict[Any, Callable[[jax.Array, jax.Array], jax.Array]] 
 }
 
 
-def forward_sweep(activation: Activation, *, reverse: bool = False, **writes: Any) -> Sweep:
+def forward_sweep(
+    activation: Callable[..., jax.Array], *, reverse: bool = False, **writes: Any
+) -> Sweep:
     """It can write the "states", and "z": what went into the activation at each step."""
 
-    def step(t: Any, *, x: jax.Array, whh: jax.Array, h: jax.Array, lengths: Any = None) -> Arrays:
+    def step(
+        t: Any,
+        *,
+        x: jax.Array,
+        whh: jax.Array,
+        h: jax.Array,
+        lengths: Any = None,
+        **parameters: jax.Array,
+    ) -> Arrays:
         within = _within(t, lengths)
         z = _step(h, within(x, jnp.zeros_like(x)), whh, _identity)
-        state = within(activation(z).astype(h.dtype), h)
+        state = within(activation(z, **parameters).astype(h.dtype), h)
         return {"h": state, "states": state, "z": within(z, h)}  # Past the end, z is the state.
 
     return Sweep(
@@ -273,14 +308,22 @@ def forward_sweep(activation: Activation, *, reverse: bool = False, **writes: An
         writes=writes,
         reverse=reverse,
         in_place=list(writes) == ["states"],
+        foreign=activation not in _DERIVATIVE_FROM_OUTPUT,
     )
 
 
-def backward_sweep(activation: Activation, *, reverse: bool = False, dtype: Any) -> Sweep:
+def backward_sweep(
+    activation: Callable[..., jax.Array],
+    *,
+    reverse: bool = False,
+    dtype: Any,
+    learned: Sequence[str] = (),
+) -> Sweep:
     """dz[t] = activation'(z[t]) * (g[t] + whh * dz[t + 1]), against the flow of time.
 
     The weight's gradient is the sum of dz[t + 1] * h[t]. Each lane keeps its own sum,
-    so no two programs add to one number, and the result is deterministic.
+    so no two programs add to one number, and the result is deterministic. The same goes
+    for the activation's `learned` parameters.
     """
     from_output = _DERIVATIVE_FROM_OUTPUT.get(activation)
 
@@ -293,65 +336,76 @@ def backward_sweep(activation: Activation, *, reverse: bool = False, dtype: Any)
         dz: jax.Array,
         dwhh: jax.Array,
         lengths: Any = None,
+        **others: jax.Array,
     ) -> Arrays:
         now, next_step = _within(t, lengths), _within(t - 1 if reverse else t + 1, lengths)
         saved, zero = saved.astype(dz.dtype), jnp.zeros_like(dz)
         dh = g.astype(dz.dtype) + next_step(whh * dz, dz)
         if from_output:
-            h, through = saved, from_output(saved, dh)
+            h, through, shares = saved, from_output(saved, dh), {}
         else:
-            h, pull_back = jax.vjp(lambda z: activation(z).astype(z.dtype), saved)
-            h, (through,) = now(h, saved), pull_back(dh)
+            parameters = {name: others[name] for name in others if not name.startswith("d")}
+            h, pull_back = jax.vjp(lambda z, p: activation(z, **p), saved, parameters)
+            h, (through, shares) = now(h, saved), pull_back(dh)
         dwhh = dwhh + next_step(dz * h, zero)
-        return {"dz": now(through, dh), "dwhh": dwhh, "dx": now(through, zero)}
+        return {"dz": now(through, dh), "dwhh": dwhh, "dx": now(through, zero)} | {
+            f"d{name}": others[f"d{name}"] + now(shares[name], zero) for name in learned
+        }
 
+    carries = ("dz", "dwhh", *(f"d{name}" for name in learned))
     return Sweep(
         name="indrnn_backward",
         step=step,
         reads=("g", "saved"),
-        carries=("dz", "dwhh"),
+        carries=carries,
         writes={"dx": dtype},
-        returns=("dz", "dwhh"),
+        returns=carries,
         reverse=not reverse,
+        foreign=not from_output,
     )
 
 
 def _gradients(
-    first: Arrays, whh: jax.Array, h0: jax.Array, within: Callable[..., jax.Array]
+    first: Arrays, whh: jax.Array, h0: jax.Array | None, within: Callable[..., jax.Array]
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Finish a backward sweep with the one step that came from `h0`."""
     dz = first["dz"]
-    return first["dx"], first["dwhh"] + within(dz * h0, 0), within(whh * dz, dz)
+    dwhh = first["dwhh"] if h0 is None else first["dwhh"] + within(dz * h0, 0)
+    return first["dx"], dwhh, within(whh * dz, dz)
 
 
-def _forward(
-    r: _Recurrence, x: jax.Array, whh: jax.Array, h0: jax.Array, lengths: Any, **more: Any
-) -> Arrays:
+def _forward(r: _Recurrence, x: jax.Array, given: Arrays, **more: Any) -> Arrays:
+    """`given` holds "whh", and perhaps a starting "h", "lengths" and parameters."""
     sweep = forward_sweep(r.activation, reverse=r.reverse, states=x.dtype, **more)
-    return run(r.plan, sweep, x=x, whh=whh, h=h0, lengths=lengths)
+    starts = {} if "h" in given else {"h": np.zeros((), given["whh"].dtype)}
+    return run(r.plan, sweep.replace(starts=starts), x=x, **given)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _serial(r: _Recurrence, x: jax.Array, whh: jax.Array, h0: jax.Array, lengths: Any) -> jax.Array:
-    return _forward(r, x, whh, h0, lengths)["states"]
+def _serial(r: _Recurrence, x: jax.Array, given: Arrays) -> jax.Array:
+    return _forward(r, x, given)["states"]
 
 
-def _serial_forward(
-    r: _Recurrence, x: jax.Array, whh: jax.Array, h0: jax.Array, lengths: Any
-) -> Any:
-    to_save = {} if r.activation in _DERIVATIVE_FROM_OUTPUT else {"z": h0.dtype}
-    out = _forward(r, x, whh, h0, lengths, **to_save)
-    return out["states"], (out.get("z", out["states"]), whh, h0, lengths)
+def _serial_forward(r: _Recurrence, x: jax.Array, given: Arrays) -> Any:
+    to_save = {} if r.activation in _DERIVATIVE_FROM_OUTPUT else {"z": given["whh"].dtype}
+    out = _forward(r, x, given, **to_save)
+    return out["states"], (out.get("z", out["states"]), given)
 
 
 def _serial_backward(r: _Recurrence, residuals: Any, g: jax.Array) -> Any:
-    saved, whh, h0, lengths = residuals
-    zero = jnp.zeros_like(h0)
-    sweep = backward_sweep(r.activation, reverse=r.reverse, dtype=g.dtype)
-    sweep = sweep.replace(in_place=lengths is None)
-    out = run(r.plan, sweep, g=g, saved=saved, whh=whh, dz=zero, dwhh=zero, lengths=lengths)
-    first_step = g.shape[r.plan.time_axis] - 1 if r.reverse else 0
-    return *_gradients(out, whh, h0, _within(first_step, lengths)), None
+    saved, given = residuals
+    fixed = {name: array for name, array in given.items() if name != "h"}
+    learned = [name for name in fixed if name != "whh" and is_float(fixed[name])]
+    sweep = backward_sweep(r.activation, reverse=r.reverse, dtype=g.dtype, learned=learned)
+    zeros = dict.fromkeys(sweep.carries, np.zeros((), given["whh"].dtype))
+    sweep = sweep.replace(starts=zeros, in_place=list(fixed) == ["whh"])
+    out = run(r.plan, sweep, g=g, saved=saved, **fixed)
+    first_step = _within(g.shape[r.plan.time_axis] - 1 if r.reverse else 0, given.get("lengths"))
+    dx, out["dwhh"], out["dh"] = _gradients(out, given["whh"], given.get("h"), first_step)
+    return dx, {
+        name: sum_to(out[f"d{name}"], jax.typeof(array)) if is_float(array) else None
+        for name, array in given.items()
+    }
 
 
 _serial.defvjp(_serial_forward, _serial_backward)
@@ -362,17 +416,30 @@ _serial.defvjp(_serial_forward, _serial_backward)
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _indrnn(
-    r: _Recurrence, axes: Axes, x: jax.Array, whh: jax.Array, h0: Any, lengths: Any
+    r: _Recurrence,
+    axes: Axes,
+    x: jax.Array,
+    whh: jax.Array,
+    h0: Any,
+    lengths: Any,
+    parameters: Arrays,
 ) -> jax.Array:
-    weights, start = _per_state(x, whh, h0, r.activation, axes)
+    """Give each array the axes of a state. The kernel broadcasts along those of size 1."""
     if x.size == 0:
         return x
+    dtype, every, channel = _state_dtype(x), range(x.ndim - 1), axes.channel_in_state
+    given = {"whh": lax.expand_dims(whh.astype(dtype), without(every, channel))}
+    for name, value in parameters.items():
+        given[name] = value.reshape([1] * len(every)).astype(
+            dtype if is_float(value) else jnp.int32
+        )
+    if h0 is not None:
+        given["h"] = h0.astype(dtype)
     if lengths is not None:
-        lengths = jnp.expand_dims(lengths, axes.channel_in_state)
-        lengths = jnp.broadcast_to(lengths.astype(jnp.int32), start.shape)
+        given["lengths"] = jnp.expand_dims(lengths, channel).astype(jnp.int32)
     if r.plan.backend is XLA:  # JAX can differentiate that by itself.
-        return _forward(r, x, weights, start, lengths)["states"]
-    return _serial(r, x, weights, start, lengths)
+        return _forward(r, x, given)["states"]
+    return _serial(r, *reverse_only((x, given)))
 
 
 def indrnn(
@@ -402,7 +469,8 @@ def indrnn(
             bfloat16 and float16 input, and in float64 for float64.
         whh: The recurrent weights, one per channel.
         h0: The state before the first step: x without its time axis. Default zeros.
-        activation: Any elementwise JAX function.
+        activation: Any elementwise JAX function. It may close over single numbers, traced
+            or not, and gradients reach those too.
         seq_dim: The time axis of x.
         channel_dim: The channel axis of x.
         reverse: Run from each sequence's last step to its first, so that row 0 is the
@@ -426,12 +494,11 @@ def indrnn(
     if lengths is not None:
         lengths = _check_lengths(lengths, x.shape, axes)
     options: dict[str, Any] = {"backend": backend, "interpret": interpret, "config": config}
-    plan = make_plan(x, whh, h0, caller="indrnn", time_axis=axes.time, **options)
-    try:
-        hash(activation)
-    except TypeError:  # jit needs a hash, and a partial has one.
-        activation = functools.partial(activation)
-    return _indrnn(_Recurrence(plan, activation, bool(reverse)), axes, x, whh, h0, lengths)
+    plan = make_plan(x, whh, h0, dtype=x.dtype, caller="indrnn", time_axis=axes.time, **options)
+    activation, parameters = _traced(activation, _state_dtype(x))
+    r = _Recurrence(plan, activation, bool(reverse))
+    with explained():
+        return _indrnn(r, axes, x, whh, h0, lengths, parameters)
 
 
 # ---- Parallel in time (lesson 13) -------------------------------------------------
@@ -510,8 +577,8 @@ def _chunk_starts(
     return lax.cond(sound, lambda: starts, in_turn)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _parallel(plan: Plan, x: jax.Array, whh: jax.Array, h0: jax.Array) -> jax.Array:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _parallel(plan: Plan, steps: int, x: jax.Array, whh: jax.Array, h0: jax.Array) -> jax.Array:
     def step(t: Any, *, x: jax.Array, whh: jax.Array, b: Any, c: Any, **bounds: Any) -> Arrays:
         new = {name: _step(h, x, whh, jax.nn.relu) for name, h in bounds.items()}
         return new | {"b": _step(b, x, whh, _identity), "c": whh * c}
@@ -527,12 +594,14 @@ def _parallel(plan: Plan, x: jax.Array, whh: jax.Array, h0: jax.Array) -> jax.Ar
     return _on_every_chunk(plan, fill, x=x, whh=whh[:, None], h=starts)["states"]
 
 
-def _parallel_forward(plan: Plan, x: jax.Array, whh: jax.Array, h0: jax.Array) -> Any:
-    states = _parallel(plan, x, whh, h0)
-    return states, (states, whh, h0)
+def _parallel_forward(plan: Plan, steps: int, x: jax.Array, whh: jax.Array, h0: jax.Array) -> Any:
+    saved = states = _parallel(plan, steps, x, whh, h0)
+    if padding := math.prod(x.shape[1:3]) - steps:  # It may overflow, and 0 * inf is NaN.
+        saved = states.at[:, -1, -padding:].set(0)
+    return states, (saved, whh, h0)
 
 
-def _parallel_backward(plan: Plan, residuals: Any, g: jax.Array) -> Any:
+def _parallel_backward(plan: Plan, steps: int, residuals: Any, g: jax.Array) -> Any:
     """The same three passes. The backward recurrence is linear, so its maps have no bounds."""
     saved, whh, h0 = residuals
 
@@ -557,18 +626,17 @@ _parallel.defvjp(_parallel_forward, _parallel_backward)
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _indrnn_parallel(plan: Plan, axes: Axes, x: jax.Array, whh: jax.Array, h0: Any) -> jax.Array:
-    weights, start = _per_state(x, whh, h0, jax.nn.relu, axes)
+    weights, start = _per_state(x, whh, h0, axes)
     if x.size == 0:
         return x
     rows, steps, lanes = fold(x.shape, plan.time_axis)
     length = _chunk_length(steps)
     padded = pad_to(x.reshape(rows, steps, lanes), (rows, round_up(steps, length), lanes))
-    states = _parallel(
-        plan.replace(time_axis=1),
+    arrays = (
         padded.reshape(rows, -1, length, lanes),
-        weights.reshape(rows, lanes),
-        start.reshape(rows, lanes),
+        *(a.reshape(rows, lanes) for a in (weights, start)),
     )
+    states = _parallel(plan.replace(time_axis=1), steps, *reverse_only(arrays))
     return states.reshape(padded.shape)[:, :steps].reshape(x.shape)
 
 
@@ -595,8 +663,9 @@ def indrnn_parallel(
             "Only a run of ReLU steps is one clamped linear map, which is what makes time "
             "parallel. Use indrnn for any other."
         )
-    plan = make_plan(x, whh, h0, caller="indrnn", time_axis=axes.time)
-    return _indrnn_parallel(plan, axes, x, whh, h0)
+    plan = make_plan(x, whh, h0, dtype=x.dtype, caller="indrnn", time_axis=axes.time)
+    with explained():
+        return _on_shards(functools.partial(_indrnn_parallel, plan, axes), x, whh, h0, axes)
 
 
 # ---- Checks on arguments ----------------------------------------------------------
@@ -653,20 +722,11 @@ def check_arguments(
     return Axes(time_axis, channel_axis)
 
 
-def _check_elementwise(activation: Activation, dtype: Any) -> None:
-    """Refuse an activation whose result would depend on how the array is cut up."""
-    rule = "activation must map each element on its own, like jnp.tanh"
-    probe = jax.ShapeDtypeStruct((2, 3), dtype)
-    try:
-        traced, out = jax.make_jaxpr(lambda z: activation(z), return_shape=True)(probe)
-        scalar = jax.eval_shape(lambda z: activation(z), jax.ShapeDtypeStruct((), dtype))
-    except Exception as error:
-        raise TypeError(f"{rule}, but tracing {activation!r} failed: {error}") from error
-    if getattr(out, "shape", None) != probe.shape or scalar.shape != ():
-        raise ValueError(f"{rule}, but {activation!r} does not keep the shape of its input.")
-    for equation in jaxprs.equations(traced.jaxpr):
-        if jaxprs.mixes_elements(name := equation.primitive.name):
-            raise ValueError(f"{rule}, but {activation!r} uses {name}.")
+def _traced(activation: Activation, dtype: Any) -> tuple[Callable[..., jax.Array], Arrays]:
+    """The activation as it is now, in a form that `jax.jit` can cache by, and its parameters."""
+    if any(activation is known for known in _DERIVATIVE_FROM_OUTPUT):
+        return activation, {}
+    return elementwise.trace(activation, dtype, "activation")
 
 
 def _check_block(block_shape: Any, shape: Sequence[int], time_axis: int) -> tuple[int, ...]:

@@ -54,3 +54,18 @@ def gradient_example(shape: tuple[int, ...]) -> tuple[tuple[np.ndarray, ...], tu
         dwhh = dwhh + dz * states[:, t]
         dx[:, t] = dz = (g[:, t] + whh * dz) * (states[:, t] > 0)
     return (x, whh, g), tuple(a.astype(np.float32) for a in (states, dx, dwhh.sum(0)))
+
+
+def gated_example(shape: tuple[int, ...]) -> tuple[tuple[np.ndarray, ...], tuple[Any, ...]]:
+    """`(x, a, g)` with time first, and the true `(states, dx, da)` of h = a * h + (1 - a) * x."""
+    rng = np.random.default_rng(0)
+    (x, g), a = rng.standard_normal((2, *shape), np.float32), rng.random(shape, np.float32)
+    states, dx, da = np.empty((3, *shape), np.float32)
+    h = dh = np.zeros(shape[1:])
+    for t in range(shape[0]):
+        da[t] = h - x[t]
+        states[t] = h = x[t] + a[t] * (h - x[t])
+    for t in reversed(range(shape[0])):
+        dh = dh + g[t]
+        dx[t], da[t], dh = dh - dh * a[t], dh * da[t], dh * a[t]
+    return (x, a, g), (states, dx, da)

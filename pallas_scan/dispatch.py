@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import textwrap
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -10,17 +12,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import custom_batching, lax
+from jax import custom_batching
 
-from pallas_scan import hardware
+from pallas_scan import hardware, jaxprs, sharding
 from pallas_scan.backends import BACKENDS, COMPILERS, NO_CPU_COMPILER, candidates
 from pallas_scan.hardware import Device
-from pallas_scan.plan import Backend, Config, Plan, given, require
+from pallas_scan.plan import Backend, Config, Plan, Refused, given, require
 from pallas_scan.portable import portable
 from pallas_scan.shapes import fold, without
 from pallas_scan.sweep import Arrays, Sweep
 
 MAX_AHEAD = 256  # Each load ahead is unrolled, so this bounds the time to compile.
+_WIDE = (np.float64, np.int64, np.uint64)
 CPU, XLA = BACKENDS["cpu"], BACKENDS["xla"]
 
 
@@ -33,7 +36,7 @@ def automatic_backend(device: Device, dtype: Any, caller: str) -> Backend:
     """The best back end that runs natively, or `lax.scan` with one warning."""
     if device.platform == "cpu":
         return CPU
-    if dtype == np.float64:
+    if dtype in _WIDE:
         return XLA
     obstacles = []
     for backend in candidates(device):
@@ -58,7 +61,10 @@ def should_interpret(interpret: object, obstacle: str | None, *, for_here: bool)
 
 def _check_config(config: object, backend: Backend) -> Config:
     if not isinstance(config, Config):
-        raise TypeError(f"config must be an indrnn_kernels.Config or None, got {config!r}.")
+        raise TypeError(
+            f"config must be an indrnn_kernels.Config (which is pallas_scan.Config) or None, "
+            f"got {config!r}."
+        )
     for name in given(config):
         if name not in backend.fields:
             takes = ", ".join(backend.fields) or "no config"
@@ -69,25 +75,25 @@ def _check_config(config: object, backend: Backend) -> Config:
 
 
 def make_plan(
-    x: Any,
-    *others: Any,
+    *arrays: Any,
+    dtype: Any,
     caller: str,
     time_axis: int,
     backend: str = "auto",
     interpret: bool | None = None,
     config: Config | None = None,
 ) -> Plan:
-    """Check a caller's options, and settle which kernel runs on sequences like `x`."""
+    """Check a caller's options, and settle which kernel runs on these arrays."""
     names = ("auto", *COMPILERS, XLA.name)
     if not isinstance(backend, str) or backend not in names:
         raise ValueError(f"backend must be one of {names}, got {backend!r}.")
-    device, traced = hardware.device_for(x, others), hardware.is_traced((x, others))
-    chosen = automatic_backend(device, x.dtype, caller) if backend == "auto" else BACKENDS[backend]
+    device, traced = hardware.device_for(arrays), hardware.is_traced(arrays)
+    chosen = automatic_backend(device, dtype, caller) if backend == "auto" else BACKENDS[backend]
     obstacle, for_here = NO_CPU_COMPILER if chosen is CPU else None, True
     if chosen.module:
-        if x.dtype == np.float64:
+        if dtype in _WIDE:
             raise TypeError(
-                f"x is float64, which backend={chosen.name!r} lacks. Use backend='xla'."
+                f"x is {dtype}, which backend={chosen.name!r} lacks. Use backend='xla'."
             )
         if missing := chosen.why_missing():
             raise ValueError(f"backend={chosen.name!r} is not available. {missing}.")
@@ -100,7 +106,21 @@ def make_plan(
         interpret=should_interpret(interpret, obstacle, for_here=for_here),
         config=Config() if config is None else _check_config(config, chosen),
         or_cpu=traced and interpret is None and bool(chosen.module) and not obstacle,
+        caller=caller,
+        automatic=backend == "auto",
     )
+
+
+def without_kernel(plan: Plan, reason: Refused) -> Plan:
+    """Fall back to `lax.scan` with one warning, or for a named back end, say why not."""
+    if plan.automatic:
+        warn_once(f"{plan.caller} is using lax.scan in place of a kernel: {reason}.")
+    elif plan.backend is not XLA:
+        raise ValueError(
+            f"backend={plan.backend.name!r} cannot run this step: {reason}. "
+            "Use backend='auto' or 'xla'."
+        )
+    return plan.replace(backend=XLA)
 
 
 def _time_axis_for(plan: Plan, shape: Sequence[int], itemsize: int) -> int:
@@ -112,35 +132,120 @@ def _time_axis_for(plan: Plan, shape: Sequence[int], itemsize: int) -> int:
 def blocks(plan: Plan, shape: Sequence[int], dtype: Any) -> Config:
     """The plan's config with nothing left open, for sequences of this shape and dtype."""
     itemsize, steps = np.dtype(dtype).itemsize, shape[plan.time_axis]
+    plan = plan.replace(last_axis=without(shape, plan.time_axis)[-1])
     if _time_axis_for(plan, shape, itemsize) != plan.time_axis:
         plan, shape = plan.replace(time_axis=0), (steps, *without(shape, plan.time_axis))
     return plan.backend.blocks(plan, shape, itemsize)
 
 
-def _launch(plan: Plan, sweep: Sweep, arrays: Arrays) -> Arrays:
-    """Choose the blocks, and hand a compiler its arrays as (rows, time, lanes)."""
-    first = arrays[sweep.reads[0]]
-    plan = plan.replace(config=blocks(plan, first.shape, first.dtype))
-    sweep = sweep.replace(step=portable(sweep.step))
-    if plan.backend is CPU:
-        return CPU.launch(plan, sweep, arrays)
-    axis = _time_axis_for(plan, first.shape, first.dtype.itemsize)
-    moved = {name: jnp.moveaxis(arrays[name], plan.time_axis, axis) for name in sweep.reads}
-    shape = sweep.shape(moved)
-    folded = fold(shape, axis)
-    arrays = {
-        n: a.reshape(folded if n in moved else folded[::2]) for n, a in (arrays | moved).items()
+def _whole_shape(plan: Plan, sweep: Sweep, arrays: Arrays) -> tuple[int, ...]:
+    axis = plan.time_axis
+    states = (without(a.shape, axis) if n in sweep.reads else a.shape for n, a in arrays.items())
+    state = np.broadcast_shapes(*states)
+    steps = arrays[sweep.reads[0]].shape[axis] if sweep.reads else sweep.steps
+    return (*state[:axis], int(steps or 0), *state[axis:])
+
+
+def _fold(plan: Plan, array: jax.Array, shape: Sequence[int], axis: int) -> jax.Array:
+    """A sequence as (rows, time, lanes). An axis stays 1 if the kernel can broadcast along it."""
+    rows, steps, lanes = fold(array.shape, axis)
+    one_row = plan.config.rows == 1
+    keep = plan.backend.broadcasts and (one_row or rows == lanes == 1)
+    before = array.shape[:axis] if keep and rows == 1 else shape[:axis]
+    after = array.shape[axis + 1 :] if keep and lanes == 1 else shape[axis + 1 :]
+    array = jnp.broadcast_to(array, (*before, steps, *after))
+    return array.reshape(fold(array.shape, axis))
+
+
+def _try_lowering(plan: Plan, sweep: Sweep, arrays: Arrays) -> None:
+    """Lower a caller's step now, in a short loop, while a refusal can still be answered."""
+    short = plan.replace(config=dataclasses.replace(plan.config, ahead=1))
+    shapes = {name: jax.ShapeDtypeStruct(a.shape, a.dtype) for name, a in arrays.items()}
+    try:
+        with hardware.standing_in(plan.device):
+            launch = jax.jit(functools.partial(plan.backend.launch, short, sweep))
+            launch.trace(shapes).lower(lowering_platforms=(plan.device.platform,))
+    except Refused:
+        raise
+    except Exception as error:
+        name = jaxprs.failing_operation(error)
+        what = f"`{name}`" if name else f"it ({textwrap.shorten(str(error), 160)})"
+        raise Refused(f"{plan.backend.title} cannot lower {what}") from error
+
+
+def _launch_compiled(plan: Plan, sweep: Sweep, arrays: Arrays, itemsize: int) -> Arrays:
+    """Hand a compiler its arrays as (rows, time, lanes)."""
+    old, new = plan.time_axis, _time_axis_for(plan, plan.shape, itemsize)
+    state = without(plan.shape, old)
+    shape = (*state[:new], plan.shape[old], *state[new:])
+    folded = {
+        name: _fold(plan, jnp.moveaxis(a, old, new), shape, new)
+        if name in sweep.reads
+        else _fold(plan, jnp.expand_dims(a, new), shape, new)[:, 0]
+        for name, a in arrays.items()
     }
+    plan = plan.replace(shape=fold(shape, new), time_axis=1)
+    if sweep.foreign and not plan.interpret and plan.device.platform in plan.backend.platforms:
+        _try_lowering(plan, sweep, folded)
     return {
-        name: jnp.moveaxis(a.reshape(shape), axis, plan.time_axis)
-        if name in sweep.writes
-        else a.reshape(without(shape, axis))
-        for name, a in plan.backend.launch(plan, sweep, arrays).items()
+        name: jnp.moveaxis(a.reshape(shape), new, old) if name in sweep.writes else a.reshape(state)
+        for name, a in plan.backend.launch(plan, sweep, folded).items()
     }
+
+
+def _launch(plan: Plan, sweep: Sweep, arrays: Arrays) -> Arrays:
+    shape = _whole_shape(plan, sweep, arrays)
+    plan = plan.replace(
+        shape=shape,
+        last_axis=without(shape, plan.time_axis)[-1],
+        sequences=max(len(sweep.reads) + len(sweep.writes), plan.sequences),
+        operations=sweep.operations,
+    )
+    if plan.backend is XLA:
+        return XLA.launch(plan, sweep, arrays)
+    dtype = next((arrays[name].dtype for name in sweep.reads), np.dtype(np.float32))
+    plan = plan.replace(config=blocks(plan, shape, dtype))
+    rewritten = sweep.replace(step=portable(sweep.step, plan.backend.lacks))
+    if plan.backend is CPU:
+        return CPU.launch(plan, rewritten, arrays)
+    try:
+        return _launch_compiled(plan, rewritten, arrays, dtype.itemsize)
+    except Refused as reason:
+        return XLA.launch(without_kernel(plan, reason), sweep, arrays)
+
+
+def _launch_on_shards(plan: Plan, sweep: Sweep, arrays: Arrays) -> Arrays:
+    """Lanes never meet, so each device can run its own, and nothing is sent."""
+    if not sharding.mesh_of(arrays):
+        return _launch_where_it_runs(plan, sweep, arrays)
+    axis, specs = plan.time_axis, []
+    for name, array in arrays.items():
+        spec = sharding.spec_of(array)
+        if name in sweep.reads:
+            sharding.check_time(spec, axis)
+        specs.append(without(spec, axis) if name in sweep.reads else spec)
+    state: list[Any] = []
+    for cuts in zip(*specs, strict=True):
+        state.append(next((cut for cut in cuts if cut is not None and cut not in state), None))
+    sequence = [*state[:axis], None, *state[axis:]]
+
+    def spec_for(name: str) -> Any:
+        cuts = zip(sequence if name in sweep.reads else state, arrays[name].shape, strict=True)
+        return jax.P(*(cut if n > 1 else None for cut, n in cuts))
+
+    results = dict.fromkeys(sweep.writes, jax.P(*sequence)) | dict.fromkeys(
+        sweep.returns, jax.P(*state)
+    )
+    return sharding.per_shard(
+        functools.partial(_launch_where_it_runs, plan, sweep),
+        [arrays],
+        [{n: spec_for(n) for n in arrays}],
+        results,
+    )
 
 
 def _launch_where_it_runs(plan: Plan, sweep: Sweep, arrays: Arrays) -> Arrays:
-    if not plan.or_cpu:
+    if not plan.or_cpu or plan.backend is XLA:
         return _launch(plan, sweep, arrays)
     on_cpu = Plan(backend=CPU, device=hardware.CPU, time_axis=plan.time_axis, interpret=True)
     return hardware.where_it_runs(
@@ -161,15 +266,15 @@ def run(plan: Plan, sweep: Sweep, **named: jax.Array | None) -> Arrays:
     """Run a sweep on the arrays that are not None. Under `vmap` it just has more rows."""
     arrays = {name: array for name, array in named.items() if array is not None}
     if plan.backend is XLA:
-        return XLA.launch(plan, sweep, arrays)
+        return _launch_on_shards(plan, sweep, arrays)
 
     @custom_batching.custom_vmap
     def launch(arrays: Arrays) -> Arrays:
-        return _launch_where_it_runs(plan, sweep, arrays)
+        return _launch_on_shards(plan, sweep, arrays)
 
     @launch.def_vmap
     def _(size: int, batched: Sequence[dict[str, bool]], arrays: Arrays) -> Any:
-        wide = {n: a if batched[0][n] else lax.broadcast(a, (size,)) for n, a in arrays.items()}
+        wide = {n: a if batched[0][n] else a[None] for n, a in arrays.items()}
         inner = plan.replace(time_axis=plan.time_axis + 1, backend=plan.backend if size else XLA)
         results = run(inner, sweep, **wide)
         return results, dict.fromkeys(results, True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import jax.extend.core as jex
 
 # Operations that only run another jaxpr on their inputs.
 CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
+LAUNCHES = ("pallas_call", "mpmd_map", "core_map")
 _MIXING = ("reduce_", "cum", "arg", "dot_", "conv_", "sort", "rev", "slice", "gather")
 
 
@@ -35,12 +37,41 @@ def equations(jaxpr: jex.Jaxpr) -> Iterator[jex.JaxprEqn]:
             yield from equations(inner)
 
 
+def variables(atoms: Sequence[Any]) -> list[Any]:
+    return [atom for atom in atoms if not isinstance(atom, jex.Literal)]
+
+
+def needed(
+    operations: Sequence[jex.JaxprEqn], results: Sequence[Any]
+) -> tuple[list[jex.JaxprEqn], dict[Any, None]]:
+    """The operations that lead to some results or have effects, and the variables that they use."""
+    used, kept = dict.fromkeys(variables(results)), []
+    for equation in reversed(operations):
+        if equation.effects or any(variable in used for variable in equation.outvars):
+            kept.append(equation)
+            used |= dict.fromkeys(variables(equation.invars))
+    return kept[::-1], used
+
+
 def bind(equation: jex.JaxprEqn, inputs: Sequence[Any]) -> Sequence[Any]:
     """Carry out one operation, as JAX would."""
     if equation.primitive.name in CALLS:
         return evaluate(*called(equation), inputs)
     result = equation.primitive.bind(*inputs, **equation.params)
     return result if equation.primitive.multiple_results else [result]
+
+
+def failing_operation(error: BaseException) -> str | None:
+    """What a back end could not lower. Its rules loop over `eqn`, and the innermost one failed."""
+    found = None
+    cause: BaseException | None = error
+    while cause is not None:
+        for frame, _ in traceback.walk_tb(cause.__traceback__):
+            primitive = getattr(frame.f_locals.get("eqn"), "primitive", None)
+            if primitive and primitive.name not in LAUNCHES:
+                found = primitive.name
+        cause = cause.__cause__
+    return found
 
 
 def _value_of(literal: jex.Literal) -> Any:

@@ -7,11 +7,12 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 from jax.experimental import pallas as pl
 
 from pallas_scan.compat import pallas_module
 from pallas_scan.hardware import Device
-from pallas_scan.shapes import integer
+from pallas_scan.shapes import integer, without
 from pallas_scan.sweep import Arrays, Sweep
 
 DISABLE = "INDRNN_DISABLE_BACKENDS"
@@ -94,6 +95,8 @@ class Backend:
     pallas_call: Callable[..., Callable[..., Any]] = _as_it_is
     # The rule against stepping through such blocks: (shape, dtype, block, time_axis) -> reason.
     why_not_block: Callable[..., str | None] = lambda shape, dtype, block, time_axis: None
+    lacks: tuple[str, ...] = ()  # Of `elementary.FUNCTIONS`.
+    broadcasts: bool = False  # Whether it reads an array with one row or one lane as it is.
     vector_multiple: int = 1  # Other sizes must be loaded one element at a time.
 
     def __repr__(self) -> str:
@@ -132,9 +135,25 @@ class Plan:
     interpret: Any = False
     config: Config = Config()
     or_cpu: bool = False  # Whether the computation may yet turn out to run on the CPU.
+    caller: str = ""  # The function that a warning should name.
+    automatic: bool = False  # Whether `lax.scan` may stand in for a kernel that is refused.
+    # Dispatch fills these in for each launch.
+    shape: tuple[int, ...] = ()  # Of a whole sequence.
+    last_axis: int = 1  # Its size before the lanes were folded into one axis.
+    sequences: int = 3  # Read and written.
+    operations: int = 0
 
     def replace(self, **changes: Any) -> Plan:
         return dataclasses.replace(self, **changes)
+
+    def outputs(self, sweep: Sweep, arrays: Arrays) -> dict[str, jax.ShapeDtypeStruct]:
+        like, state, values = (
+            jax.ShapeDtypeStruct,
+            without(self.shape, self.time_axis),
+            sweep.starts | arrays,
+        )
+        sequences = {name: like(self.shape, dtype) for name, dtype in sweep.writes.items()}
+        return sequences | {name: like(state, values[name].dtype) for name in sweep.returns}
 
     def sizes(self, *fields: str) -> list[int]:
         """These fields of the config, which dispatch has filled in before any launch."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ import numpy as np
 from jax import lax
 
 from pallas_scan import jaxprs
+from pallas_scan.elementary import FUNCTIONS, series
 from pallas_scan.hardware import is_traced
 
 
@@ -26,37 +28,66 @@ def _select(beats: Callable[..., jax.Array], a: Any, b: Any) -> jax.Array:
     return jnp.where(beats(b, a), b, a)  # b is a plain number: one comparison is enough.
 
 
+def _clamp(low: Any, x: Any, high: Any) -> jax.Array:
+    return _select(operator.lt, _select(operator.gt, x, low), high)
+
+
+def _multiply_add(a: Any, b: Any, c: Any) -> jax.Array:
+    return a * b + c
+
+
+def _polynomial(x: Any, *coefficients: Any) -> jax.Array:
+    return series(x, coefficients)
+
+
+def _same(x: jax.Array) -> jax.Array:
+    return x
+
+
 _REWRITES: dict[str, Callable[..., jax.Array]] = {
     # Triton's `max` drops NaN, and Mosaic GPU's does not compile for a T4.
     "max": functools.partial(_select, operator.gt),
     "min": functools.partial(_select, operator.lt),
-    "add_any": lax.add,  # Autodiff's spelling, which not every back end knows.
+    "clamp": _clamp,
+    # Autodiff's spellings, which not every back end knows. It has done its work by now.
+    "add_any": lax.add,
+    "copy": _same,
+    "fmuladd": _multiply_add,
+    "polynomial": _polynomial,
+    "stop_gradient": _same,
 }
 
 
-def _apply(equation: jex.JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
-    name = equation.primitive.name
-    if name in jaxprs.CALLS:  # Inlined, because Triton refuses a `custom_vjp` function.
-        return _replay(*jaxprs.called(equation), inputs)
-    return [_REWRITES[name](*inputs)] if name in _REWRITES else jaxprs.bind(equation, inputs)
+@dataclasses.dataclass(frozen=True)
+class _Replay:
+    lacks: Collection[str]
+
+    def __call__(self, jaxpr: jex.Jaxpr, consts: Sequence[Any], args: Sequence[Any]) -> list[Any]:
+        return jaxprs.evaluate(jaxpr, [np.asarray(c) for c in consts], args, apply=self._apply)
+
+    def _apply(self, equation: Any, inputs: list[Any]) -> Sequence[Any]:
+        name = equation.primitive.name
+        if name in jaxprs.CALLS:  # Inlined, because Triton refuses a `custom_vjp` function.
+            return self(*jaxprs.called(equation), inputs)
+        if name in _REWRITES:
+            return [_REWRITES[name](*inputs)]
+        if name in self.lacks:
+            params = {key: v for key, v in equation.params.items() if key == "rounding_method"}
+            wide = [jnp.asarray(value, jnp.float32) for value in inputs]
+            return [FUNCTIONS[name](*wide, **params).astype(equation.outvars[0].aval.dtype)]
+        if equation.params.get("accuracy"):  # No back end offers a choice.
+            equation = equation.replace(params=equation.params | {"accuracy": None})
+        return jaxprs.bind(equation, inputs)
 
 
-def _replay(jaxpr: jex.Jaxpr, consts: Sequence[Any], args: Sequence[Any]) -> list[Any]:
-    if is_traced(consts):
-        raise TypeError(
-            "activation closes over a traced value, which a kernel cannot capture. "
-            "Use a Python number, or backend='xla'."
-        )
-    return jaxprs.evaluate(jaxpr, [np.asarray(const) for const in consts], args, apply=_apply)
-
-
-def portable(f: Callable[..., Any]) -> Callable[..., Any]:
-    """The same function, so that `jax.nn.relu` and `jnp.clip` need no special spelling."""
-    trace = jax.make_jaxpr(f, return_shape=True)
+def portable(f: Callable[..., Any], lacks: Collection[str] = ()) -> Callable[..., Any]:
+    """The same function, without `max`, `min`, custom rules, or what a back end `lacks`."""
+    # A new function, since JAX would reuse an old trace of f, whatever has changed in it.
+    trace = jax.make_jaxpr(lambda *args, **named: f(*args, **named), return_shape=True)
 
     def rewritten(*args: Any, **named: Any) -> Any:
         traced, shapes = trace(*args, **named)
-        outputs = _replay(*jaxprs.opened(traced), jax.tree.leaves((args, named)))
+        outputs = _Replay(lacks)(*jaxprs.opened(traced), jax.tree.leaves((args, named)))
         return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
     return rewritten

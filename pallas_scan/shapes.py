@@ -26,6 +26,13 @@ def pad_to(array: jax.Array, shape: Sequence[int]) -> jax.Array:
     return jnp.pad(array, [(0, new - old) for new, old in zip(shape, array.shape, strict=True)])
 
 
+def sum_to(gradient: jax.Array, like: Any) -> jax.Array:
+    """The gradient of an array of this type, from the gradient of its broadcast."""
+    axes = tuple(axis for axis, n in enumerate(like.shape) if n != gradient.shape[axis])
+    total = gradient.sum(axes, keepdims=True).astype(like.dtype)
+    return total if like.sharding.mesh.empty else jax.sharding.reshard(total, like.sharding)
+
+
 def without(shape: Sequence[int], axis: int) -> tuple[int, ...]:
     return (*shape[:axis], *shape[axis + 1 :])
 

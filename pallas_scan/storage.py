@@ -28,7 +28,9 @@ def _stored_as(
 
     @functools.wraps(launch)
     def converting(plan: Plan, sweep: Sweep, arrays: Arrays) -> Arrays:
-        names = {name for name, a in (arrays | sweep.outputs(arrays)).items() if a.dtype == dtype}
+        names = {
+            name for name, a in (arrays | plan.outputs(sweep, arrays)).items() if a.dtype == dtype
+        }
 
         def recast(values: Arrays, to: Any) -> Arrays:
             return {n: convert(a, to) if n in names else a for n, a in values.items()}
@@ -55,8 +57,18 @@ def bfloat16_as_bits(launch: Launch) -> Launch:
     return _stored_as(launch, dtype=jnp.bfloat16, stored=jnp.uint16, convert=view, inside=True)
 
 
-def float16_as_float32(launch: Launch) -> Launch:
-    """A TPU kernel cannot load float16, so XLA converts it."""
-    return _stored_as(
-        launch, dtype=jnp.float16, stored=jnp.float32, convert=jnp.astype, inside=False
-    )
+def widened(**wider: Any) -> Callable[[Launch], Launch]:
+    """A decorator: have XLA convert dtypes that a kernel cannot load, as `float16="float32"`."""
+
+    def decorate(launch: Launch) -> Launch:
+        for dtype, stored in wider.items():
+            launch = _stored_as(
+                launch,
+                dtype=jnp.dtype(dtype),
+                stored=jnp.dtype(stored),
+                convert=jnp.astype,
+                inside=False,
+            )
+        return launch
+
+    return decorate

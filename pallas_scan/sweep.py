@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -22,7 +22,8 @@ Refs = dict[str, Ref]
 class Sweep:
     """One pass along time, over named arrays. It is the mathematics, and no more.
 
-    The arrays in `reads` have a time axis, and the rest have the shape of a state.
+    The arrays in `reads` have a time axis, and the rest have the shape of a state, or
+    broadcast to it by axes of size 1.
     `step(t, **values)` gets one step of each, and returns by name the next value of
     everything in `carries` and one step of everything in `writes`.
     """
@@ -37,18 +38,13 @@ class Sweep:
     # Whether a CPU may write over the first of `reads`. Only if that feeds nothing but one
     # value, which is both carried and written: otherwise XLA copies the array at every step.
     in_place: bool = False
+    starts: dict[str, Any] = dataclasses.field(default_factory=dict)  # Carries given no array.
+    steps: int | None = None  # Needed only if nothing is read.
+    foreign: bool = False  # Whether the step holds a caller's code, which a back end may refuse.
+    operations: int = 0  # In a step, if there may be enough to run short of registers.
 
     def replace(self, **changes: Any) -> Sweep:
         return dataclasses.replace(self, **changes)
-
-    def shape(self, arrays: Arrays) -> tuple[int, ...]:
-        """The shape of every sequence."""
-        return arrays[self.reads[0]].shape
-
-    def outputs(self, arrays: Arrays) -> dict[str, jax.ShapeDtypeStruct]:
-        like = jax.ShapeDtypeStruct
-        sequences = {name: like(self.shape(arrays), dtype) for name, dtype in self.writes.items()}
-        return sequences | {n: like(arrays[n].shape, arrays[n].dtype) for n in self.returns}
 
 
 def run_steps(
@@ -99,9 +95,23 @@ def run_program(
     index: Callable[..., Any],
     read: Callable[[Ref, Any], jax.Array] = operator.getitem,
     write: Callable[[Ref, Any, jax.Array], None] = operator.setitem,
+    spread: Callable[[Any], jax.Array],
+    scalars: Collection[str] = (),
 ) -> None:
-    """What one program does. `index(t)` is its part of a sequence, and `index()` of a state."""
-    fixed = {name: read(ref, index()) for name, ref in refs.items() if name not in sweep.reads}
+    """What one program does. `index(t)` is its part of a sequence, and `index()` of a state.
+
+    `spread` makes a whole block of a smaller value. Of `scalars`, it has one number per step.
+    """
+
+    def fetch(name: str, at: Any) -> jax.Array:
+        if name not in scalars:
+            return read(refs[name], at)
+        firsts = (0 if isinstance(i, slice) else getattr(i, "start", i) for i in at)
+        places = zip(firsts, refs[name].shape, strict=True)
+        return refs[name][tuple(i if n > 1 else 0 for i, n in places)]
+
+    fixed = {name: fetch(name, index()) for name in refs if name not in sweep.reads}
+    fixed = {name: spread(value) for name, value in (fixed | sweep.starts).items()}
     carry = {name: fixed.pop(name) for name in sweep.carries}
 
     def time(i: Any) -> Any:
@@ -109,15 +119,17 @@ def run_program(
 
     def load(i: Any) -> Arrays:
         here = index(time(i))
-        return {name: read(refs[name], here) for name in sweep.reads}
+        return {name: fetch(name, here) for name in sweep.reads}
 
     def step(carry: Arrays, i: Any, row: Arrays) -> Arrays:
         t = time(i)
+        row = {name: spread(value) for name, value in row.items()}
         new = sweep.step(t, **row, **carry, **fixed)
         for name in sweep.writes:
-            write(outs[name], index(t), new[name].astype(outs[name].dtype))
-        return {name: new[name] for name in carry}
+            write(outs[name], index(t), spread(new[name]).astype(outs[name].dtype))
+        return {name: spread(new[name]) for name in carry}
 
-    carry = run_steps(load, step, carry, steps=steps, ahead=pl.cdiv(ahead, len(sweep.reads)))
+    ahead = pl.cdiv(ahead, len(sweep.reads)) if sweep.reads else 0
+    carry = run_steps(load, step, carry, steps=steps, ahead=ahead)
     for name in sweep.returns:
         write(outs[name], index(), carry[name])

@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 
 from pallas_scan import storage
 from pallas_scan.backends.tiling import slide
-from pallas_scan.compat import jax_is_before
+from pallas_scan.compat import Ref, jax_is_before
 from pallas_scan.plan import Backend, Config, Plan
 from pallas_scan.sweep import Arrays, Refs, Sweep, run_program
 
@@ -43,10 +43,28 @@ def _launch(plan: Plan, sweep: Sweep, arrays: Arrays) -> Arrays:
     """XLA fills an output before a loop writes it. Filling it with the input instead
     costs no more, and nothing if the input is finished with. The loop then runs in place.
     """
-    outputs, shape, axis = sweep.outputs(arrays), sweep.shape(arrays), plan.time_axis
-    source, target = sweep.reads[0], next(iter(sweep.writes), "")
-    in_place = sweep.in_place and outputs[target].dtype == arrays[source].dtype
+    outputs, shape, axis = plan.outputs(sweep, arrays), plan.shape, plan.time_axis
+    source, target = next(iter(sweep.reads), ""), next(iter(sweep.writes), "")
+    in_place = sweep.in_place and (outputs[target].dtype, shape) == (
+        arrays[source].dtype,
+        arrays[source].shape,
+    )
     block, ends = plan.sizes("rows", "lanes"), _ends(shape, axis)
+    state = [
+        block[0] if i == 0 else block[1] if i == len(shape) - 1 else n
+        for i, n in enumerate(shape)
+        if i != axis
+    ]
+
+    def read(ref: Ref, at: Any) -> jax.Array:
+        """All of an axis of size 1, which may stand for a longer one."""
+        places = zip(at, ref.shape, strict=True)
+        return ref[
+            tuple(slice(None) if n == 1 and isinstance(i, pl.Slice) else i for i, n in places)
+        ]
+
+    def spread(value: Any) -> jax.Array:
+        return jnp.broadcast_to(value, state)
 
     def kernel(refs: Refs, outs: Refs) -> None:
         # JAX 0.10 would copy a Ref that nested loops read, so read from values.
@@ -63,7 +81,9 @@ def _launch(plan: Plan, sweep: Sweep, arrays: Arrays) -> Arrays:
             def index(*t: Any) -> tuple[Any, ...]:
                 return *before, *t, *after
 
-            run_program(sweep, refs, outs, steps=shape[axis], ahead=0, index=index)
+            run_program(
+                sweep, refs, outs, steps=shape[axis], ahead=0, index=index, read=read, spread=spread
+            )
 
     aliases = {sorted(arrays).index(source): sorted(outputs).index(target)} if in_place else {}
     return pl.pallas_call(

@@ -9,12 +9,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_scan import sliced
+from pallas_scan import sliced, storage
 from pallas_scan.backends import tiling
-from pallas_scan.compat import gpu_interpreter, jax_is_before, pallas_module
+from pallas_scan.compat import Ref, gpu_interpreter, jax_is_before, pallas_module
 from pallas_scan.hardware import DEVICES, HOPPER, WARP, WARPGROUP, Device
 from pallas_scan.plan import Backend, Config, Plan, require
 from pallas_scan.shapes import fold, pad_to
@@ -48,18 +49,38 @@ def _blocks(plan: Plan, shape: Sequence[int], itemsize: int) -> Config:
     return Config(rows=height, lanes=width, ahead=ahead)
 
 
+def _launch_padded(plan: Plan, sweep: Sweep, arrays: Arrays) -> Arrays:
+    """For arrays smaller than one block, which have nothing to slide back along."""
+    rows, steps, lanes = plan.shape
+    height, width = map(max, plan.sizes("rows", "lanes"), (rows, lanes))
+    padded = {
+        name: pad_to(
+            jnp.broadcast_to(a, (rows, *a.shape[1:-1], lanes)), (height, *a.shape[1:-1], width)
+        )
+        for name, a in arrays.items()
+    }
+    results = _launch(plan.replace(shape=(height, steps, width)), sweep, padded)
+    return {name: a[:rows, ..., :lanes] for name, a in results.items()}
+
+
+@storage.widened(bool="int8")
 def _launch(plan: Plan, sweep: Sweep, arrays: Arrays) -> Arrays:
     if plan.interpret and plan.device.platform == "tpu":
         raise ValueError("backend='mosaic_gpu' cannot be interpreted on a TPU. Put x on the CPU.")
     plgpu = pallas_module("mosaic_gpu")
-    rows, steps, lanes = sweep.shape(arrays)
+    rows, steps, lanes = plan.shape
     height, width, ahead = plan.sizes("rows", "lanes", "ahead")
     if rows < height or lanes < width:
-        padded = {
-            name: pad_to(a, (max(rows, height), *a.shape[1:-1], max(lanes, width)))
-            for name, a in arrays.items()
-        }
-        return {name: a[:rows, ..., :lanes] for name, a in _launch(plan, sweep, padded).items()}
+        return _launch_padded(plan, sweep, arrays)
+
+    def read(ref: Ref, at: Any) -> jax.Array:
+        return ref[at if ref.shape[0] == rows else (pl.ds(0, 1), *at[1:])]
+
+    def spread(value: Any) -> jax.Array:
+        """A loop's carry must be dealt out to the threads alike at every turn, as a load is."""
+        value = jnp.broadcast_to(value, (height, width))
+        layout = plgpu.Layout.WG_STRIDED(value.shape, vec_size=value.size // WARPGROUP)
+        return value if plan.interpret else plgpu.layout_cast(value, layout)
 
     def kernel(refs: Refs, outs: Refs) -> None:
         first, last = tiling.slide(lax.axis_index("program"), (height, width), (rows, lanes))
@@ -67,11 +88,21 @@ def _launch(plan: Plan, sweep: Sweep, arrays: Arrays) -> Arrays:
         def index(*t: Any) -> tuple[Any, ...]:
             return first, *t, last
 
-        run_program(sweep, refs, outs, steps=steps, ahead=ahead, index=index)
+        run_program(
+            sweep,
+            refs,
+            outs,
+            steps=steps,
+            ahead=ahead,
+            index=index,
+            read=read,
+            spread=spread,
+            scalars=tiling.scalars(plan, arrays),
+        )
 
     return plgpu.kernel(
         kernel,
-        out_type=sweep.outputs(arrays),
+        out_type=plan.outputs(sweep, arrays),
         grid=(pl.cdiv(rows, height) * pl.cdiv(lanes, width),),  # CUDA caps every other axis.
         grid_names=("program",),
         # No thread reads what it writes, so the barriers round each store guard nothing.
@@ -104,6 +135,11 @@ BACKEND = Backend(
     platforms=("cuda",),
     refusal=_refusal,
     preferred=_from_hopper_on,
+    lacks=(
+        *("ceil", "cosh", "erfc", "expm1", "floor", "is_finite", "log1p", "pow", "sinh", "tan"),
+        *(("log2", "one_minus_square", "sqrt") if jax_is_before(0, 11) else ()),
+    ),
+    broadcasts=True,
     too_narrow=tiling.under_a_sector,
     pallas_call=sliced.pallas_call,
     why_not_block=_why_not_block,

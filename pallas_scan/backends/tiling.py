@@ -14,9 +14,9 @@ from pallas_scan.hardware import DEVICES, LATENCY_NS, SECTOR, WARP, Device
 from pallas_scan.plan import Plan, require
 
 
-def specs(arrays: dict[str, Any], *, sequence: Any, state: Any) -> dict[str, Any]:
-    """One BlockSpec for the arrays that have a time axis, and another for the rest."""
-    return {name: sequence if a.ndim == 3 else state for name, a in arrays.items()}
+def scalars(plan: Plan, arrays: dict[str, Any]) -> set[str]:
+    """The arrays that have one number for all of a program's lanes."""
+    return {name for name, array in arrays.items() if array.shape[-1] < plan.shape[-1]}
 
 
 def slide(program: Any, block: Sequence[int], shape: Sequence[int]) -> list[Any]:
@@ -55,7 +55,11 @@ def gpu_blocks(
     width = asked.lanes or min(max(size // (asked.rows or 1), 1), widest)
     height = asked.rows or max(size // width, 1)
     to_fill_the_bus = gpu_for(plan).gigabytes_per_second * LATENCY_NS / (rows * lanes * itemsize)
-    ahead = asked.ahead or (8 if steps < 256 else 16 if to_fill_the_bus <= 16 else 32)
+    # A long step needs registers of its own, and gives a load longer to arrive.
+    affordable = 32 if plan.operations <= 24 else 16 if plan.operations <= 64 else 8
+    ahead = asked.ahead or min(
+        8 if steps < 256 else 16 if to_fill_the_bus <= 16 else 32, affordable
+    )
     for field, value in (("warps", warps), ("rows", asked.rows or 1), ("lanes", width)):
         require(value == pl.next_power_of_2(value), field, value, "be a power of two on a GPU")
     return height, width, ahead

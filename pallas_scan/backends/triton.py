@@ -41,12 +41,25 @@ def _blocks(plan: Plan, shape: Sequence[int], itemsize: int) -> Config:
 
 def _launch(plan: Plan, sweep: Sweep, arrays: Arrays) -> Arrays:
     pltriton = pallas_module("triton")
-    rows, steps, lanes = sweep.shape(arrays)
+    rows, steps, lanes = plan.shape
     height, width, ahead, warps = plan.sizes("rows", "lanes", "ahead", "warps")
     tile = (height, width)
 
     def index(*t: Any) -> tuple[Any, ...]:
-        return slice(None), *(jnp.asarray(i, int) for i in t)  # The interpreter's kind of int.
+        # The interpreter wants its own kind of int.
+        return slice(None), *(jnp.asarray(i, int) for i in t), slice(None)
+
+    def spread(value: Any) -> jax.Array:
+        return jnp.broadcast_to(value, tile)
+
+    def spec(array: Any) -> pl.BlockSpec:
+        """An axis that is broadcast has one block, which all programs share."""
+        down, across = array.shape[0] == rows, array.shape[-1] == lanes
+        time = array.shape[1:-1]
+        return pl.BlockSpec(
+            (height if down else 1, *time, width if across else 1),
+            lambda i, j: (i if down else 0, *[0] * len(time), j if across else 0),
+        )
 
     def kernel(refs: Refs, outs: Refs) -> None:
         inside = [
@@ -54,30 +67,35 @@ def _launch(plan: Plan, sweep: Sweep, arrays: Arrays) -> Arrays:
             for axis, n in enumerate((rows, lanes))
             if n % tile[axis]
         ]
-        mask, other = (functools.reduce(operator.and_, inside), 0) if inside else (None, None)
+        mask = functools.reduce(operator.and_, inside) if inside else None
 
         def read(ref: Ref, at: Any) -> jax.Array:
+            other = jnp.zeros(tile, ref.dtype) if inside else None
             return pltriton.load(ref.at[at], mask=mask, other=other)
 
         def write(ref: Ref, at: Any, value: jax.Array) -> None:
             pltriton.store(ref.at[at], value, mask=mask)
 
         run_program(
-            sweep, refs, outs, steps=steps, ahead=ahead, index=index, read=read, write=write
+            sweep,
+            refs,
+            outs,
+            steps=steps,
+            ahead=ahead,
+            index=index,
+            read=read,
+            write=write,
+            spread=spread,
+            scalars=tiling.scalars(plan, arrays),
         )
 
-    specs = functools.partial(
-        tiling.specs,
-        sequence=pl.BlockSpec((height, steps, width), lambda i, j: (i, 0, j)),
-        state=pl.BlockSpec(tile, lambda i, j: (i, j)),
-    )
-    outputs = sweep.outputs(arrays)
+    outputs = plan.outputs(sweep, arrays)
     return pl.pallas_call(
         kernel,
         out_shape=outputs,
         grid=(pl.cdiv(rows, height), pl.cdiv(lanes, width)),
-        in_specs=[specs(arrays)],
-        out_specs=specs(outputs),
+        in_specs=[jax.tree.map(spec, arrays)],
+        out_specs=jax.tree.map(spec, outputs),
         compiler_params=pltriton.CompilerParams(num_warps=warps, num_stages=1),
         interpret=plan.interpret,
         name=f"{sweep.name}_triton",
@@ -109,6 +127,8 @@ BACKEND = Backend(
     module="triton",
     platforms=("cuda", "rocm"),
     refusal=_refusal,
+    lacks=("erf", "erfc", "log2", "one_minus_square", "round"),
+    broadcasts=True,
     too_narrow=tiling.under_a_sector,
     pallas_call=_pallas_call,
     why_not_block=_why_not_block,

@@ -89,12 +89,3 @@ def test_float64_is_never_narrowed():
 def test_a_traced_axis_is_named():
     with pytest.raises(TypeError, match=r"seq_dim must be an integer \(a static one"):
         jax.jit(indrnn)(X, WHH, seq_dim=1)
-
-
-def test_a_traced_value_in_the_activation_needs_xla():
-    def run(slope, backend):
-        return indrnn(X, WHH, activation=lambda z: slope * z, backend=backend)[0, -1, 0]
-
-    with pytest.raises(TypeError, match="activation closes over a traced value"):
-        jax.jit(run, static_argnums=1)(2.0, "mosaic_tpu")
-    assert jax.jit(run, static_argnums=1)(2.0, "xla") == 30

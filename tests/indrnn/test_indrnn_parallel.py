@@ -93,7 +93,7 @@ def test_each_back_end(backend):
     if backend == "mosaic_gpu" and jax.default_backend() == "tpu":
         pytest.skip("Mosaic GPU's interpreter does not run on a TPU")
     arrays = problem((1, 7, 130))
-    plan = make_plan(arrays[0], caller="indrnn", time_axis=1, backend=backend)
+    plan = make_plan(dtype=arrays[0].dtype, caller="indrnn", time_axis=1, backend=backend)
     f = functools.partial(kernels._indrnn_parallel, plan, kernels.Axes(time=1, channel=2))
     check(with_gradients(f, *arrays), truth(*arrays))
 
@@ -113,3 +113,12 @@ def test_bad_arguments():
         indrnn_parallel(x, whh, activation=jnp.tanh)
     with pytest.raises(ValueError, match="whh must have shape"):
         indrnn_parallel(x, whh[:2])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "steps", "weight"), [("float16", 4099, 1.2), ("float32", 65537, 1.5)]
+)
+def test_padding_that_overflows_stays_out_of_the_gradient(dtype, steps, weight):
+    quiet = jnp.full((steps, 1), -1, dtype).at[-3:].set(1)
+    gradient = jax.grad(lambda w: indrnn_parallel(quiet, w).astype("float32").sum())
+    assert gradient(jnp.full(1, weight)).item() == pytest.approx(2 + 2 * weight, rel=1e-2)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from indrnn_kernels import Config, indrnn
-from pallas_lab import autotune, diagnose, indrnn_reference, tuning
+from pallas_lab import autotune, diagnose, indrnn_reference, tune, tuning
 from pallas_lab.analysis.launches import cpu, find_calls
 from pallas_lab.reference import example
 from pallas_scan import dispatch
@@ -68,7 +68,7 @@ def test_the_default_follows_shape_dtype_and_device(key, backend, shape, dtype, 
         ("triton", Config(lanes=64, ahead=100), (11, 1)),
         ("mosaic_gpu", Config(), (4,)),
         ("mosaic_gpu", Config(rows=32, lanes=8, ahead=1), (3,)),
-        ("mosaic_tpu", Config(lanes=128, steps=8, ahead=2), (1, 2, 2)),
+        ("mosaic_tpu", Config(lanes=128, steps=8, ahead=2), (1, 1, 2)),
     ],
 )
 def test_a_config_changes_the_grid_and_not_the_result(backend, config, grid):
@@ -119,6 +119,30 @@ def test_an_illegal_config_is_refused_by_name(backend, fields, message):
     shapes = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((8, 2000, 1001), (1001,)))
     with pytest.raises((ValueError, TypeError), match=message):
         jax.eval_shape(lambda x, w: indrnn(x, w, backend=backend, config=Config(**fields)), *shapes)
+
+
+def test_time_first_fills_a_tpus_sublanes_whatever_the_config():
+    x, whh = example((2048, 16, 512))
+    for config in (None, Config(steps=512, lanes=512)):
+        f = functools.partial(indrnn, seq_dim=0, backend="mosaic_tpu", config=config)
+        (call,) = find_calls(f, x, whh)
+        assert call.operands[-1].shape == x.shape and call.operands[-1].block[1:] == (8, 512)
+
+
+def test_tune_takes_any_function_of_a_config(capsys):
+    def double(width, x):
+        if width == 0:
+            raise ValueError("no room")
+        return (x.reshape(-1, width) * (3 if width == 3 else 2)).ravel()
+
+    x = np.arange(12, dtype=np.float32)
+    assert tune(double, [0, 3, 4], x, expected=2 * x, seconds=0) == 4
+    printed = capsys.readouterr().out
+    assert "Skipped 0: ValueError: no room" in printed and "3 is wrong at" in printed
+    assert "Plot:" in printed
+    assert tune(lambda c, x: c["k"] * x, [{"k": 1}, {"k": 2}], x, seconds=0) == {"k": 1}
+    with pytest.raises(ValueError, match="candidates is empty"):
+        tune(double, [], x)
 
 
 def test_autotune_skips_what_fails_and_what_is_wrong(monkeypatch, capsys):

@@ -14,7 +14,7 @@ from pallas_scan.compat import jax_is_before
 from pallas_scan.hardware import AMPERE, DEVICES
 from pallas_scan.plan import Backend, Refused
 from tools import lessons
-from tools.compile_check import machine_code, rehearsal, require, values
+from tools.compile_check import fused, machine_code, rehearsal, require, values
 from tools.compile_check.support import Table
 
 NO_TRITON = ", no Triton"
@@ -24,10 +24,10 @@ LESSON_COLUMNS = ("T4", "A100", f"H100{NO_TRITON}", "v5e")[jax_is_before(0, 11) 
 # The rows of each column that are checked by default. They include every record's own target.
 DEFAULT = {
     "T4": "",
-    "A100": "^(?!Lesson)|Lesson (04|07|14|15)",
+    "A100": "^(?!Lesson|Every)|Lesson (04|07|14|15)",
     "H100": "`indrnn`, mosaic_gpu",
     f"H100{NO_TRITON}": "Lesson (08|12)",
-    "v5e": "^(?!Lesson)|Lesson (04|12|14)",
+    "v5e": "^(?!Lesson|Every)|Lesson (04|12|14)",
 }
 EMULATED, COMPILED = "native, emulated", "native, compiled"
 # On a GPU that has only Mosaic GPU, these lessons and all their solutions must be native.
@@ -65,6 +65,21 @@ class Column:
             return "xla"
         machine_code.check_parallel(self.key, self.automatic.name)
         return self._emulated(self.automatic, values.check_parallel)
+
+    def fused_scan(self) -> str:
+        if self.automatic is dispatch.XLA:
+            return "xla"
+        fused.check_machine_code(self.key, self.automatic.name)
+        if not values.can_emulate(self.automatic.name):
+            fused.compile_odd_steps(self.key, self.automatic.name)
+        return self._emulated(self.automatic, fused.check_values)
+
+    def activations(self) -> str:
+        if self.automatic is dispatch.XLA:
+            return "xla"
+        if not values.can_emulate(self.automatic.name):
+            fused.compile_activations(self.key, self.automatic.name)
+        return self._emulated(self.automatic, fused.check_activations)
 
     def first_kernel(self) -> str:
         try:
@@ -108,6 +123,8 @@ class Column:
         return {
             "`indrnn` picks": lambda: self.automatic.name,
             **{f"`indrnn`, {n}": functools.partial(self.indrnn, b) for n, b in COMPILERS.items()},
+            "Every activation of `jax.nn`": self.activations,
+            "`fused_scan`": self.fused_scan,
             "`indrnn_parallel`": self.parallel,
             "`indrnn_pallas`": self.first_kernel,
             "`autotune`": self.autotune,

@@ -55,8 +55,9 @@ class Emulation:
         self._homes = [aliases.get(i, len(call.inputs) + i) for i in range(len(call.outputs))]
         changes: dict[str, Any] = {"debug": False}
         if "meshes" in call.params:  # Mosaic GPU dumps nothing for a kernel that it has seen.
-            (mesh,), unique = call.params["meshes"], f"{self.name}_{next(_serial_numbers)}"
-            changes["meshes"] = (dataclasses.replace(mesh, kernel_name=unique),)
+            (body,), unique = call.params["jaxprs"], f"{self.name}_{next(_serial_numbers)}"
+            renamed = body.debug_info.replace_func_name(unique)
+            changes["jaxprs"] = (body.replace(debug_info=renamed),)
         kernel = extract(
             target,
             lambda *args: call.bind(*args, **changes),

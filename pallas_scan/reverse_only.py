@@ -1,0 +1,50 @@
+"""Say what to do when a kernel meets forward mode, where JAX would only say that it cannot."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import jax
+import jax.extend.core as jex
+from jax.interpreters import ad, batching, mlir
+
+
+def _refuse(*_: Any) -> NoReturn:
+    raise TypeError(
+        "The kernels have no forward-mode derivative (jvp, jacfwd). Pass backend='xla' for that."
+    )
+
+
+# Reverse mode transposes a tangent's operations away, and only forward mode runs them.
+_tangent = jex.Primitive("reverse_mode_only")
+_tangent.def_abstract_eval(lambda aval: aval)
+_tangent.def_impl(_refuse)
+mlir.register_lowering(_tangent, _refuse)
+batching.defvectorized(_tangent)
+ad.deflinear2(_tangent, lambda cotangent, _: [cotangent])
+
+
+@jax.custom_jvp
+def _identity(x: jax.Array) -> jax.Array:
+    return x
+
+
+_identity.defjvp(lambda primals, tangents: (_identity(*primals), _tangent.bind(*tangents)))
+
+
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    """Under `jacfwd`, JAX objects to the `custom_vjp` before any tangent is run."""
+    try:
+        yield
+    except TypeError as error:
+        if "forward-mode autodiff" not in str(error):
+            raise
+        _refuse()
+
+
+def reverse_only(arrays: Any) -> Any:
+    """The same arrays, for a function with a `custom_vjp`."""
+    return jax.tree.map(lambda a: _identity(a) if a.dtype.kind in "fV" else a, arrays)
