@@ -9,7 +9,7 @@ from pallas_lab.reference import gradient_example, indrnn_reference
 from pallas_lab.reports import compile_reports
 from pallas_lab.targets import lower_for
 from pallas_lab.timing import race
-from pallas_lab.tuning import autotune
+from pallas_lab.tuning import autotune, tune
 from pallas_lab.viewer import show_blocks
 
 __all__ = [
@@ -29,4 +29,5 @@ __all__ = [
     "show_source",
     "show_table",
     "todo",
+    "tune",
 ]

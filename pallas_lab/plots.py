@@ -23,7 +23,7 @@ ORANGE, SKY, GREEN, YELLOW, BLUE, RED, PINK, GREY = (
 )  # fmt: skip
 _COLOURS = {
     "loop": ORANGE, "scan": BLUE, "pallas": GREEN, "indrnn": RED, "copy": GREY, "parallel": PINK,
-    "associative_scan": SKY, "XLA": BLUE,
+    "associative_scan": SKY, "XLA": BLUE, "fused_scan": RED,
 }  # fmt: skip
 
 Panel = tuple[str, Mapping[str, Timing | float]]

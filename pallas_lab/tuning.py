@@ -1,12 +1,12 @@
-"""Find the fastest blocks for `indrnn` on this device, by trying them."""
+"""Find the fastest config for a kernel on this device, by trying them all."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -14,14 +14,67 @@ from matplotlib import colors
 from matplotlib.figure import Figure
 
 from indrnn_kernels import Config, check_arguments, indrnn, indrnn_scan
-from pallas_lab import display
+from pallas_lab import display, plots
 from pallas_lab.devices import current_device
-from pallas_lab.timing import TOLERANCE, Race, number, progress
+from pallas_lab.timing import TOLERANCE, Race, Timing, number, progress
 from pallas_scan import dispatch
 from pallas_scan.plan import Backend, Plan, given
 from pallas_scan.shapes import fold
 
-__all__ = ["autotune"]
+__all__ = ["autotune", "tune"]
+
+Candidate = TypeVar("Candidate")
+
+
+def _time_each(
+    f: Callable[..., Any],
+    configs: Sequence[Any],
+    args: Sequence[Any],
+    *,
+    expected: Any,
+    tolerance: float,
+    seconds: float,
+) -> dict[int, Timing]:
+    """The timing of each config that works, by its place in the list."""
+    contest = Race(*args)
+    names = [repr(config) for config in configs]
+    with progress(len(configs), "Autotuning") as bar:
+        for name, config in zip(names, configs, strict=True):
+            contender = jax.jit(functools.partial(f, config))
+            contest.enter(name, contender, expected, tolerance)
+            if expected is None and name not in contest.failures:
+                expected = contender(*contest.args)
+            bar.update()
+    contest.run_with_bar(seconds)
+    for name, error in contest.failures.items():
+        print(f"Skipped {name}: {display.summary(error, 160)}")
+    if not (timings := contest.timings):
+        raise RuntimeError("No config worked. The reasons are printed above.")
+    return {i: timings[name] for i, name in enumerate(names) if name in timings}
+
+
+def tune(
+    f: Callable[..., Any],
+    candidates: Iterable[Candidate],
+    *args: Any,
+    expected: Any = None,
+    tolerance: float = TOLERANCE,
+    seconds: float = 2.0,
+    plot: bool = True,
+) -> Candidate:
+    """Time `f(config, *args)`, jitted, for each candidate config, and return the fastest.
+
+        width = tune(lambda width, x: my_kernel(x, width), [128, 256, 512], x, expected=y)
+
+    A config is any Python value. Each is first checked against `expected`, or without that
+    against the first that runs. One that is wrong, or that raises, is named and skipped.
+    """
+    if not (configs := list(candidates)):
+        raise ValueError("candidates is empty, so there is nothing to choose from.")
+    timings = _time_each(f, configs, args, expected=expected, tolerance=tolerance, seconds=seconds)
+    if plot:
+        plots.times({repr(configs[i]): timing for i, timing in timings.items()}, "Each config")
+    return configs[min(timings, key=lambda i: timings[i].median)]
 
 
 def candidates(plan: Plan, shape: Sequence[int], dtype: Any) -> list[Config]:
@@ -85,7 +138,9 @@ def autotune(
     refuses, is named and skipped. The winner suits this shape, dtype and device.
     """
     axes, device = check_arguments(x, whh, None, activation, seq_dim, channel_dim), current_device()
-    plan = dispatch.make_plan(x, whh, caller="indrnn", time_axis=axes.time, backend=backend)
+    plan = dispatch.make_plan(
+        x, whh, dtype=x.dtype, caller="indrnn", time_axis=axes.time, backend=backend
+    )
     if plan.backend is dispatch.XLA or not x.size:
         print("indrnn runs no kernel here, so there is nothing to tune.")
         return Config()
@@ -95,22 +150,17 @@ def autotune(
             "say nothing about the real thing."
         )
     how: dict[str, Any] = {"activation": activation, "seq_dim": seq_dim, "channel_dim": channel_dim}
-    contest, configs = Race(x, whh), candidates(plan, x.shape, x.dtype)
-    expected = np.asarray(indrnn_scan(*contest.args, **how), np.result_type(x.dtype, np.float32))
-    tolerance = max(TOLERANCE, 2 * float(jax.numpy.finfo(x.dtype).eps))
-    how["backend"] = backend
-    with progress(len(configs), "Autotuning") as bar:
-        for config in configs:
-            f = jax.jit(functools.partial(indrnn, config=config, **how))
-            contest.enter(repr(config), f, expected, tolerance)
-            bar.update()
-    contest.run_with_bar(seconds)
-    for name, error in contest.failures.items():
-        print(f"Skipped {name}: {display.summary(error, 160)}")
-    timings = contest.timings
-    times = {config: timings[repr(config)].median for config in configs if repr(config) in timings}
-    if not times:
-        raise RuntimeError("No config worked. The reasons are printed above.")
+    options: dict[str, Any] = how | {"backend": backend}
+    configs = candidates(plan, x.shape, x.dtype)
+    timings = _time_each(
+        lambda config, x, whh: indrnn(x, whh, config=config, **options),
+        configs,
+        (x, whh),
+        expected=np.asarray(indrnn_scan(x, whh, **how), np.result_type(x.dtype, np.float32)),
+        tolerance=max(TOLERANCE, 2 * float(jax.numpy.finfo(x.dtype).eps)),
+        seconds=seconds,
+    )
+    times = {configs[i]: timing.median for i, timing in timings.items()}
     if plot:
         title = f"indrnn on {x.dtype}{list(x.shape)}, measured on {device.name}"
         figure = heat_map(times, configs[0], plan.backend, title)

@@ -14,8 +14,9 @@ from jax import lax
 
 from indrnn_kernels import indrnn, indrnn_naive, indrnn_pallas, indrnn_parallel, indrnn_scan
 from pallas_lab import results
+from pallas_lab.bench import gated
 from pallas_lab.devices import Device
-from pallas_lab.reference import example, gradient_example, indrnn_reference
+from pallas_lab.reference import example, gated_example, gradient_example, indrnn_reference
 from pallas_scan.backends import COMPILERS
 
 Shape = tuple[int, ...]
@@ -29,6 +30,8 @@ SWEEPS = {
     "channels": [(32, 1000, n) for n in (16, 48, 128, 384, 1280)],
     "parallel": [*((1, 10**n, 16) for n in range(2, 7)), (1, 65536, 128)],
 }
+GATED = "gated"  # The sweep of another recurrence. Its second shape is ten times the first.
+GATED_SHAPES = (results.HEADLINE_SHAPE, (1, 10_000, 1000), (32, 1000, 128), (1, 65536, 16))
 CPU_LOOP_LIMIT = 100  # Steps. A CPU's time to compile the unrolled loop grows as their square.
 
 
@@ -62,6 +65,10 @@ class Heat:
 
     def problem(self) -> tuple[tuple[np.ndarray, ...], Any]:
         """The arguments, and the right answer."""
+        if self.sweep == GATED:
+            batch, steps, channels = self.shape
+            args, truth = gated_example((steps, batch, channels))
+            return (args, truth) if self.mode == "grad" else (args[:2], truth[0])
         if self.mode == "grad":
             return gradient_example(self.shape)
         x, whh = example(self.shape)
@@ -101,8 +108,8 @@ def _associative_scan(x: jax.Array, whh: jax.Array) -> jax.Array:
 
 
 def _with_gradients(case: Case) -> Case:
-    def both(x: jax.Array, whh: jax.Array, g: jax.Array) -> tuple[jax.Array, ...]:
-        states, pull_back = jax.vjp(case.f, x, whh)
+    def both(x: jax.Array, weights: jax.Array, g: jax.Array) -> tuple[jax.Array, ...]:
+        states, pull_back = jax.vjp(case.f, x, weights)
         return states, *pull_back(g)
 
     return dataclasses.replace(case, f=both) if case.checked_against == "recurrence" else case
@@ -170,4 +177,8 @@ def plan(device: Device, quick: bool) -> list[Heat]:
     for sweep, points in SWEEPS.items():
         cases = [*(parallel if sweep == "parallel" else [BASELINE]), TUNED, FLOOR]
         heats += [Heat(s, "BTC", "jit", cases, sweep) for s in (shapes if quick else points)]
+    scans = [*(Case(name, f) for name, f in gated.SCANS.items()), FLOOR]
+    for shape in shapes if quick else (*GATED_SHAPES, *shapes[len(SHAPES) :]):
+        heats.append(Heat(shape, "TBC", "jit", scans, GATED))
+        heats.append(Heat(shape, "TBC", "grad", [_with_gradients(case) for case in scans], GATED))
     return heats

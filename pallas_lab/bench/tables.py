@@ -7,7 +7,8 @@ import statistics
 from collections.abc import Sequence
 
 from pallas_lab import display
-from pallas_lab.bench.cases import BANDWIDTH_SHAPE, BASELINE, FLOOR, TUNED, Shape
+from pallas_lab.bench.cases import BANDWIDTH_SHAPE, BASELINE, FLOOR, GATED, TUNED, Shape
+from pallas_lab.bench.gated import SCANS
 from pallas_lab.results import Run
 from pallas_lab.timing import number
 
@@ -77,6 +78,25 @@ def _measured_on(runs: Sequence[Run]) -> str:
     return f"Measured on {devices}.\n{_LEGEND}"
 
 
+def _gated(runs: Sequence[Run]) -> list[str]:
+    """A row for each problem on which all the scans were timed, or nothing if there is none."""
+    body, names = [], [*SCANS, FLOOR.name]
+    for run in runs:
+        for r in (r for r in run.results if (r.sweep, r.name) == (GATED, names[-2]) and r.timing):
+            timings = run.timings(r.shape, r.layout, r.mode, r.sweep)
+            if all(name in timings for name in names):
+                times = scan, _, fused, copy = [timings[name].median for name in names]
+                passes, moved = ("forward", 3) if r.mode == "jit" else ("both", 10)
+                problem = (run.device, str(r.shape), passes, _times(times))
+                ratios = (f"{scan / fused:.2f}×", f"{moved / 2 * copy / fused:.0%}")
+                compiling = (timings[r.name].first_call - fused) / 1e3
+                memory = f"{r.peak_bytes / 1e6:.0f}" if r.peak_bytes else "unknown"
+                body.append((*problem, *ratios, memory, f"{compiling:.2f}"))
+    header = ("", "(B, T, C)", "passes", "ms", *_RATIOS, "peak MB", "s to compile")
+    title = f"A gated recurrence, time first, for {' / '.join(names)}:"
+    return [title, display.markdown_table(header, body)] if body else []
+
+
 def report(run: Run) -> str:
     """One row per problem, the geometric means, and whatever did not run."""
     paragraphs = [_measured_on([run])]
@@ -86,6 +106,7 @@ def report(run: Run) -> str:
             body = [(str(shape), *row.cells, _times(row.on_device)) for shape, row in rows.items()]
             body.append(("Geometric mean", *_mean_cells(run, *key), ""))
             paragraphs += [f"{title}:", display.markdown_table(header, body)]
+    paragraphs += _gated([run])
     paragraphs += [
         f"{r.status.capitalize()}: {r.name}, {r.mode}, {r.shape} {r.layout}: {r.note}"
         for r in run.results
@@ -106,4 +127,4 @@ def side_by_side(runs: Sequence[Run]) -> str:
         if body:
             body.append(["Geometric mean", *(c for run in runs for c in _mean_cells(run, *key))])
             paragraphs += [f"{title}:", display.markdown_table(header, body)]
-    return "\n\n".join(paragraphs)
+    return "\n\n".join([*paragraphs, *_gated(runs)])

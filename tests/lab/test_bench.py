@@ -50,8 +50,9 @@ def test_quick_run_keeps_every_other_file(tmp_path, capsys):
         ("TBC", "jit"),
         ("BTC", "eager"),
         ("BTC", "grad"),
+        ("TBC", "grad"),
     }
-    assert {r.sweep for r in run.results if r.peak_bytes} == {"", *cases.SWEEPS}
+    assert {r.sweep for r in run.results if r.peak_bytes} == {"", *cases.SWEEPS, cases.GATED}
     assert {"loop", "scan", "scan unroll=8", "indrnn", "copy"} <= set(run.timings((2, 16, 128)))
     assert run.kind != "cpu" or all(r.device_ms > 0 for r in run.results if r.timing)
     assert (tmp_path / f"{run.stem}.png").stat().st_size > 10_000
@@ -180,6 +181,27 @@ def test_the_tables_and_the_headline_on_a_case_worked_by_hand():
     published, measured = figures.headline_figure([run]).axes
     assert [bar.get_width() for bar in measured.patches] == pytest.approx([1, 4])
     assert [bar.get_width() for bar in published.patches] == [1, 5.38 / 0.812, 5.38 / 0.449]
+
+
+def test_the_gated_table_on_a_case_worked_by_hand():
+    times = {"scan": 12, "associative_scan": 20, "fused_scan": 3, "copy": 1}
+    rows = [
+        results.Result(
+            name,
+            (1, 2, 3),
+            "TBC",
+            "jit",
+            "ok",
+            "",
+            Timing(ms, ms, ms, 5, 503),
+            0,
+            7 * 10**6,
+            "gated",
+        )
+        for name, ms in times.items()
+    ]
+    table = " ".join(tables.report(a_run(results=rows)).split())
+    assert "| (1, 2, 3) | forward | 12 / 20 / 3 / 1 | 4.00× | 50% | 7 | 0.50 |" in table
 
 
 def test_redrawing_measures_nothing(tmp_path, monkeypatch, capsys):
