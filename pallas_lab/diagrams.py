@@ -14,6 +14,7 @@ from pallas_lab.plots import BLUE, GREEN, GREY, ORANGE, PINK, RED, SKY
 
 __all__ = [
     "backward",
+    "derived",
     "layers",
     "loading_ahead",
     "machines",
@@ -175,6 +176,31 @@ def backward() -> None:
                 _arrow(axes, (x + 2.4, 5), (x + 3.3, 5), style)
                 _text(axes, x + 2.85, 6.2, "× w", style="italic")
     display.show(display.picture(figure, "Diagram: gradients flow against the arrows"))
+
+
+def derived() -> None:
+    """One step with its three kinds of input, and what becomes of the gradient of each."""
+    figure, (forward, back) = _sheets(2.9, "Forward: one step", "Backward: jax.vjp of that step")
+    labels = {
+        forward: ("step", "carry", "next carry", "row", "parameter", "output"),
+        back: (
+            "pull_back", "d carry:\ncarried on", "d next carry", "d row:\nwritten out",
+            "d parameter:\nadded up", "g",
+        ),
+    }  # fmt: skip
+    for axes, (middle, left, right, row, parameter, above) in labels.items():
+        style = "->" if axes is forward else "<-"
+        _box(axes, 3.6, 4.2, 2.8, 2.6, middle, GREEN if axes is forward else ORANGE)
+        for text, (x, y), start, end in (
+            (left, (1.2, 5.5), (2.3, 5.5), (3.6, 5.5)),
+            (right, (8.9, 5.5), (6.4, 5.5), (7.7, 5.5)),
+            (row, (3.4, 1.3), (3.6, 2.4), (4.3, 4.2)),
+            (parameter, (6.6, 1.3), (6.4, 2.4), (5.7, 4.2)),
+            (above, (5, 9.1), (5, 6.8), (5, 8.5)),
+        ):
+            _text(axes, x, y, text)
+            _arrow(axes, start, end, style)
+    display.show(display.picture(figure, "Diagram: where each of a step's gradients goes"))
 
 
 def tpu() -> None:

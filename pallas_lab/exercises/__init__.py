@@ -84,7 +84,7 @@ def _find(name: str) -> Exercise:
     return known[name]
 
 
-def _why_not_a_kernel(jaxpr: Any) -> str | None:
+def _why_not_a_kernel(exercise: Exercise, jaxpr: Any) -> str | None:
     from_kernel: set[Any] = set()
     for equation in jaxpr.eqns:
         inner = jex.jaxprs_in_params(equation.params)
@@ -95,7 +95,7 @@ def _why_not_a_kernel(jaxpr: Any) -> str | None:
             from_kernel.update(equation.outvars)
     if not any(not isinstance(v, jex.Literal) and v in from_kernel for v in jaxpr.outvars):
         return "The result does not come from a Pallas kernel."
-    for equation in equations(jaxpr):
+    for equation in () if exercise.computes_outside else equations(jaxpr):
         chooses_platform = equation.params.get("branches_platforms")
         if not (is_launch(equation) or chooses_platform or equation.primitive.name in _MOVES):
             return f"`{equation.primitive.name}` happens outside the kernel. Move that work inside."
@@ -191,7 +191,7 @@ def _faults(
     with triton_by_default():  # An answer that names no back end is not judged by JAX's version.
         diagnosis = [diagnose(f, *args, target=target) for target in exercise.targets]
     notes = _notes(exercise, diagnosis)
-    if reason := _why_not_a_kernel(jaxpr):
+    if reason := _why_not_a_kernel(exercise, jaxpr):
         return [reason], None
     if exercise.one_launch and len(launches) > 1:
         return [f"It takes {len(launches)} launches. Do all the work in one kernel."], None

@@ -28,6 +28,7 @@ class Exercise:
     rule: Callable[[Call], str | None] = lambda call: None  # Anything else that the task asks.
     tolerance: float = 1e-4
     partly_checked: bool = False  # Whether `diagnose` has to leave something unanalysed.
+    computes_outside: bool = False  # Whether some of the arithmetic may be outside the kernel.
     one_launch: bool = False  # Whether the task allows only one.
     shown: Callable[..., Any] | None = None  # What to reveal, if the reader writes only a part.
 

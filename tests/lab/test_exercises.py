@@ -108,6 +108,12 @@ SLIPS = [
     ("16a", "order_ref[i], 0", "8 * order_ref[i], 0", "out_of_bounds"),
     ("16b", "lambda i, order_ref: (order_ref[i], 0)", "lambda i, order_ref: (order_ref[0], 0)", "gap"),
     ("16c", "(experts_ref[i], 0, 0)", "(0, 0, 0)", "row"),
+    ("17a", "(1 - decay) * row", "row", "time step 0"),
+    ("17a", "return h, h", "return h, h - h.mean()", "mixes lanes"),
+    ("17b", "reverse=True", "reverse=False", "time step 0"),
+    ("17b", "(advantage, value), advantage", "(advantage, next_value), advantage", "time step 0"),
+    ("17c", "row + u * h", "row + u[0] * h", "time step 1, channel 1"),
+    ("17c", "jax.vmap(one_sequence)", "jax.vmap(one_sequence, 1, 1)", "time step"),
 ]  # fmt: skip
 
 
