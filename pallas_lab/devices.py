@@ -103,27 +103,34 @@ class Device:
             print(f"Skipped: this passage is about Triton, and {reason}.")
         return not reason
 
-    def _why_not_mosaic_gpu(self, needs_hopper: bool) -> str | None:
+    def _why_not_mosaic_gpu(self, needs_ampere: bool, needs_hopper: bool) -> str | None:
         target = self._target
         if obstacle := target._obstacle("mosaic_gpu"):
             return obstacle
         if needs_hopper and target._hardware.capability < hardware.HOPPER:
             return "this needs a Hopper GPU"
+        if needs_ampere and target._hardware.capability < hardware.AMPERE:
+            return "this needs an Ampere or newer GPU"
         return None
 
-    def mosaic_gpu_options(self, *, needs_hopper: bool = False) -> dict[str, Any]:
-        """Keywords for `plgpu.kernel`, which has an interpreter of its own."""
-        if not (reason := self._why_not_mosaic_gpu(needs_hopper)):
+    def mosaic_gpu_options(
+        self, *, needs_ampere: bool = False, needs_hopper: bool = False, quiet: bool = False
+    ) -> dict[str, Any]:
+        """Keywords for `plgpu.kernel`, which has an interpreter of its own.
+
+        They are empty where it is native. Elsewhere the reason is printed, unless `quiet`.
+        """
+        if not (reason := self._why_not_mosaic_gpu(needs_ampere, needs_hopper)):
             return {}
-        if self._target == self:
+        if self._target == self and not quiet:
             print(f"Interpreted: {reason}.")
         return {"interpret": compat.gpu_interpreter()}
 
     def for_mosaic_gpu(
-        self, *, needs_hopper: bool = False
+        self, *, needs_ampere: bool = False, needs_hopper: bool = False
     ) -> contextlib.AbstractContextManager[Any]:
         """Where to call a `plgpu.kernel`: here if it is native, else on the CPU."""
-        if self._why_not_mosaic_gpu(needs_hopper):
+        if self._why_not_mosaic_gpu(needs_ampere, needs_hopper):
             return jax.default_device("cpu")
         return contextlib.nullcontext()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 from matplotlib import colors
@@ -20,6 +21,7 @@ __all__ = [
     "machines",
     "pipeline",
     "recurrence",
+    "routes_to_tensor_cores",
     "schedules",
     "three_passes",
     "tpu",
@@ -257,3 +259,28 @@ def three_passes() -> None:
             _arrow(axes, (x + 0.9, 4.9), (x + 2.15, 4.9))
             _arrow(axes, (x + 1.5, 7.2), (x + 1.5, 5))
     display.show(display.picture(figure, "Diagram: summarise, combine, fill in"))
+
+
+def routes_to_tensor_cores() -> None:
+    """The stops that a tile makes on its way, on the last three rungs of lesson 19."""
+    figure, (axes,) = _sheets(2.7, "A tile's way to the tensor cores")
+    stops = (
+        ("global\nmemory", SKY),
+        ("registers", ORANGE),
+        ("shared\nmemory", GREEN),
+        ("registers", ORANGE),
+        ("tensor\ncores", PINK),
+    )
+    routes = {
+        "4. threads carry\nit all the way": (0, 1, 2, 3, 4),
+        "5. copied in\nthe background": (0, 2, 3, 4),
+        "6. wgmma reads\nit where it lies": (0, 2, 4),
+    }
+    for row, (name, route) in enumerate(routes.items()):
+        y, xs = 7.1 - 3.4 * row, [1.7 + 1.78 * stop for stop in route]
+        _text(axes, 0, y + 1.3, name, ha="left", style="italic")
+        for x, stop in zip(xs, route, strict=True):
+            _box(axes, x, y, 1.1, 2.6, *stops[stop])
+        for start, end in itertools.pairwise(xs):
+            _arrow(axes, (start + 1.1, y + 1.3), (end, y + 1.3))
+    display.show(display.picture(figure, "Diagram: three ways to the tensor cores"))

@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from matplotlib.figure import Figure
+from PIL import Image
 
 __all__ = ["expect_error", "show_source", "show_table"]
 
@@ -55,10 +56,16 @@ def show(bundle: dict[str, Any], **options: Any) -> Any:
     return display(bundle, raw=True, **options)
 
 
-def picture(figure: Figure, description: str) -> dict[str, Any]:
-    """A MIME bundle. The white ground keeps it legible in a dark theme."""
+def picture(figure: Figure, description: str, colours: int | None = None) -> dict[str, Any]:
+    """A MIME bundle. The white ground keeps it legible in a dark theme.
+
+    A figure that is full of small text takes a quarter of the room with a few `colours`.
+    """
     png = io.BytesIO()
     figure.savefig(png, format="png", dpi=90, facecolor="white", metadata={"Software": None})
+    if colours:
+        full, png = Image.open(png).convert("RGB"), io.BytesIO()
+        full.quantize(colours, Image.Quantize.FASTOCTREE).save(png, format="png")
     return {"image/png": base64.b64encode(png.getvalue()).decode(), "text/plain": description}
 
 

@@ -19,7 +19,7 @@ import jax
 
 from pallas_lab import display
 from pallas_lab.children import run_python
-from pallas_lab.offline.compiler import compile_for
+from pallas_lab.offline.compiler import absent_devices, compile_for
 from pallas_lab.targets import ignore_triton_deprecation
 from pallas_scan.hardware import DEVICES
 
@@ -46,6 +46,14 @@ class Report:
     load_bits: int = 0
     loop: list[str] = dataclasses.field(default_factory=list)  # The start of its machine code.
     barriers: int = 0  # In one turn of that loop.
+    shared_bytes: int = 0  # Shared memory for each program.
+    instructions: dict[str, int] = dataclasses.field(default_factory=dict)  # In the whole kernel.
+
+
+def _refusal(error: Exception) -> str:
+    """NVIDIA's assembler repeats itself for every line, and names a temporary file each time."""
+    found = re.search(r"ptxas \S+, line \d+; error\s*: (.*)", str(error))
+    return f"ptxas: {found[1]}" if found else display.summary(error, 300)
 
 
 def _report(target: str, f: Callable[..., Any], args: Any, options: dict[str, Any]) -> Report:
@@ -53,7 +61,7 @@ def _report(target: str, f: Callable[..., Any], args: Any, options: dict[str, An
     try:
         compiled = compile_for(target, f, *args, read="", **options)
     except Exception as error:
-        return Report(time.perf_counter() - start, display.summary(error, 300))
+        return Report(time.perf_counter() - start, _refusal(error))
     collectives = dict(collections.Counter(re.findall(_COLLECTIVE, compiled.hlo)))
     report = Report(round(compiled.seconds, 2), None, compiled.scratch_bytes, collectives)
     if not compiled.kernels:
@@ -67,21 +75,41 @@ def _report(target: str, f: Callable[..., Any], args: Any, options: dict[str, An
         loads_in_flight=code.loads_in_flight,
         load_bits=code.load_bits,
         barriers=code.barriers,
+        shared_bytes=code.shared_bytes,
+        instructions=code.instructions,
         loop=[" ".join(m[1].split()) for x in code.loop if (m := re.search(r"\*/(.*);", x))][
             :_LOOP_LINES
         ],
     )
 
 
-def compile_live(python: Path, *job: Any) -> dict[str, Any]:
-    """Send the job to a child process in the compilers' environment, and return its record."""
+def _import_roots() -> list[str]:
+    """Where this Python finds modules. An editable install may be on no entry of `sys.path`."""
+    roots = [os.path.abspath(entry) for entry in sys.path]
+    for name, module in list(sys.modules.items()):
+        if "." not in name and isinstance(file := getattr(module, "__file__", None), str):
+            path = Path(file)
+            roots.append(str(path.parent.parent if path.stem == "__init__" else path.parent))
+    return list(dict.fromkeys(roots))
+
+
+def compile_live(python: Path, target: str, *job: Any) -> dict[str, Any]:
+    """Send the job to a child process in the compilers' environment, and return its record.
+
+    The child looks among its own packages first, since its JAX must match its compilers. Where
+    the course is installed, the folder that holds it holds another JAX too.
+    """
     import cloudpickle
 
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "job")
-        path.write_bytes(cloudpickle.dumps(job))
-        start = f"from {__name__} import _child; _child({str(path)!r})"
-        run_python("-c", start, python=python, offline=True)
+        path.write_bytes(pickle.dumps((target, _import_roots(), cloudpickle.dumps(job))))
+        start = (
+            f"import sys; sys.path.append({str(RECORDS.parent.parent)!r}); "
+            f"from {__name__} import _child; _child({str(path)!r})"
+        )
+        unchanged = {"PYTHONPATH": os.environ.get("PYTHONPATH")}
+        run_python("-c", start, python=python, environment=unchanged, offline=True)
         return json.loads(path.read_text())
 
 
@@ -142,6 +170,9 @@ def compile_reports(
 def _child(file: str) -> None:
     ignore_triton_deprecation()
     path = Path(file)
-    target, functions, args, options = pickle.loads(path.read_bytes())
+    target, roots, job = pickle.loads(path.read_bytes())
+    absent_devices(target)  # JAX finds its plug-ins now, before it can see the reader's.
+    sys.path += roots
+    functions, args, options = pickle.loads(job)
     reports = {name: vars(_report(target, f, args, options)) for name, f in functions.items()}
     path.write_text(json.dumps({"target": target, "jax": jax.__version__, "reports": reports}))

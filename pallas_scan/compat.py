@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
+from jax.interpreters import mlir
 
 Ref: TypeAlias = Any  # Pallas has no public Ref type in every supported JAX.
 
@@ -22,9 +23,21 @@ def pallas_module(name: str) -> Any:
     return importlib.import_module(f"jax.experimental.pallas.{name}")
 
 
+def _define_mma() -> None:
+    """The interpreter hands `plgpu.mma` to XLA like any arithmetic, and XLA has no rule for it."""
+
+    def mma(total: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+        return total + jax.lax.dot(a, b, preferred_element_type=total.dtype)
+
+    primitives = importlib.import_module("jax._src.pallas.mosaic_gpu.primitives")
+    if hasattr(primitives, "mma_p"):
+        mlir.register_lowering(primitives.mma_p, mlir.lower_fun(mma, False), platform="cpu")
+
+
 def gpu_interpreter(**options: Any) -> Any:
     """Parameters for Mosaic GPU's interpreter, which JAX 0.10 keeps private."""
     module = pallas_module("mosaic_gpu")
+    _define_mma()
     if not hasattr(module, "InterpretGPUParams"):
         module = importlib.import_module("jax._src.pallas.mosaic_gpu.interpret.params")
     return module.InterpretGPUParams(**options)

@@ -21,7 +21,7 @@ from pallas_lab.analysis.tracing import equations, is_launch, kernel_equations
 from pallas_lab.devices import current_device
 from pallas_lab.diagnosis import diagnose
 from pallas_lab.diagnosis.findings import Finding, Findings, without_repeats
-from pallas_lab.diagnosis.gpu import INTERPRETED
+from pallas_lab.diagnosis.gpu import INTERPRETED, is_mosaic
 from pallas_lab.diagnosis.memory import name_programs
 from pallas_lab.diagnosis.mistakes import explain, readers_line
 from pallas_lab.exercises.exercise import Exercise
@@ -38,6 +38,8 @@ _MOVES = (
     "squeeze", "transpose", "custom_vmap_call", "shard_map", "psum", "ppermute",
     "platform_index", *jaxprs.CALLS,
 )  # fmt: skip
+
+_DEVICES = {"gpu": "a GPU", "tpu": "a TPU", "H100": "an H100"}
 
 
 class _NotAttempted(Exception):
@@ -147,7 +149,7 @@ def _notes(exercise: Exercise, diagnosis: list[Findings]) -> list[str]:
     for target, findings in zip(exercise.targets, diagnosis, strict=True):
         for finding in findings:
             if not _excused(exercise, finding):
-                devices.setdefault(finding, []).append(f"a {target.upper()}")
+                devices.setdefault(finding, []).append(_DEVICES[target])
     groups: dict[str, list[Finding]] = {}
     for whole, finding in zip(devices, without_repeats(devices), strict=True):
         groups.setdefault(" and ".join(devices[whole]), []).append(finding)
@@ -177,6 +179,7 @@ def _run(
         return explain(error, otherwise=""), None
     expected = exercise.expected(*args)
     dtype = next((a.dtype for a in args if hasattr(a, "dtype")), expected.dtype)
+    dtype = exercise.dtype or dtype
     shape, found = getattr(result, "shape", type(result).__name__), getattr(result, "dtype", "")
     if (shape, str(found)) != (expected.shape, str(dtype)):
         return f"The result should be {dtype} of shape {expected.shape}, not {found} {shape}.", None
@@ -199,7 +202,10 @@ def _faults(
     if reason := _why_endless(call):
         return [reason, *notes], None
     # A kernel with findings could bring a real device down, so only a CPU runs it.
-    safe = not notes or current_device().kind == "cpu"
+    # Mosaic GPU's interpreter would stop at a bad index, and say less than the finding does.
+    kinds = {finding.kind for findings in diagnosis for finding in findings}
+    stops = is_mosaic(call.equation) and "out_of_bounds" in kinds
+    safe = not notes or (current_device().kind == "cpu" and not stops)
     text, program = _run(exercise, f, args, call) if safe else ("", None)
     faults = [text or exercise.rule(call), *notes]
     if not any(faults):
@@ -230,7 +236,7 @@ def check(name: str, f: Callable[..., Any]) -> Verdict:
             )
             head = f"**Exercise {name}: not yet.** With arguments {given}:"
             return Verdict("failed", "\n\n".join([head, *faults]), picture)
-    sound = " and ".join(f"a {target.upper()}" for target in exercise.targets)
+    sound = " and ".join(_DEVICES[target] for target in exercise.targets)
     found = "no fault in what could be analysed" if exercise.partly_checked else "no findings"
     return Verdict(
         "passed", f"**Exercise {name} passes** on {len(cases)} cases, with {found} for {sound}."

@@ -24,11 +24,12 @@ class Exercise:
     expected: Callable[..., np.ndarray]  # In NumPy, from the same arguments.
     cases: Callable[[], list[tuple[Any, ...]]]  # The simplest first.
     axes: tuple[str, ...] = ("row", "column")  # What to call the axes of the result.
-    targets: tuple[Literal["gpu", "tpu"], ...] = ("gpu", "tpu")
+    targets: tuple[Literal["gpu", "tpu", "H100"], ...] = ("gpu", "tpu")
     rule: Callable[[Call], str | None] = lambda call: None  # Anything else that the task asks.
     tolerance: float = 1e-4
     partly_checked: bool = False  # Whether `diagnose` has to leave something unanalysed.
     computes_outside: bool = False  # Whether some of the arithmetic may be outside the kernel.
+    dtype: str | None = None  # Of the result, if not that of the first argument.
     one_launch: bool = False  # Whether the task allows only one.
     shown: Callable[..., Any] | None = None  # What to reveal, if the reader writes only a part.
 

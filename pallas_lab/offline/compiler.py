@@ -110,8 +110,7 @@ def compile_for(
             options = {"xla_dump_to": folder, "xla_dump_emitter_re": "ptx"}
             options["xla_gpu_enable_command_buffer"] = ""  # It would hide the launches.
             dump = {"MOSAIC_GPU_DUMP_TO": folder, "MOSAIC_GPU_DUMP_PTX": "1"}
-            if dump_to:
-                dump["MOSAIC_GPU_DUMP_HOST_LLVM"] = "1"
+            dump["MOSAIC_GPU_DUMP_HOST_LLVM"] = "1"
         start = time.perf_counter()
         with (
             simulate(key),  # First, since importing Mosaic GPU sets variables that must last.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import importlib.util
 import re
@@ -9,6 +10,9 @@ import subprocess
 from pathlib import Path
 
 from pallas_scan.hardware import Device
+
+# The call in Mosaic GPU's host code: the first name is JAX 0.12's, and the second is older.
+MOSAIC_LAUNCH = r"call \w+ @mosaic_gpu_(?:build_kernel_spec|launch_kernel)\(.*"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +23,13 @@ class MachineCode:
     registers: int
     spilled_bytes: int
     sass: str
+    shared_bytes: int = 0  # For each program.
+
+    @property
+    def instructions(self) -> dict[str, int]:
+        """How often each instruction is written. A tensor core's keep their shape: HMMA.16816."""
+        found = re.findall(r"\*/\s+(?:@\S+ )?(\w*MMA\.\d\w+|[A-Z]\w+)", self.sass)
+        return dict(sorted(collections.Counter(found).items()))
 
     @property
     def loop(self) -> list[str]:
@@ -72,6 +83,17 @@ def _nvidia_tool(name: str, *arguments: object) -> str:
     return done.stdout + done.stderr
 
 
+def _shared_at_launch(path: Path, name: str) -> int:
+    """The shared memory that a launch asks for, which is in the dumps beside a PTX file."""
+    if "mosaic_gpu_kernel" in name:
+        # The arguments are the grid, the cluster and the program, of three axes each, and then it.
+        launch = re.findall(MOSAIC_LAUNCH, path.with_suffix(".ll").read_text())[0]
+        return int(re.findall(r"i32 (\d+)", launch)[9])
+    listing = "".join(file.read_text() for file in path.parent.glob("*thunk_sequence.txt"))
+    found = re.search(rf"\b{name}\b.*(?:shmem_bytes=|shared_memory: )(\d+)", listing)
+    return int(found[1]) if found else 0
+
+
 def assemble(path: Path, target: Device, named: str) -> list[MachineCode]:
     """The kernels in a PTX file whose names hold `named`."""
     ptx = path.read_text()
@@ -87,7 +109,8 @@ def assemble(path: Path, target: Device, named: str) -> list[MachineCode]:
         report = _nvidia_tool("ptxas", *flags, path)
         registers = int(re.findall(r"Used (\d+) registers", report)[0])
         spilled = sum(map(int, re.findall(r"(\d+) bytes spill", report)))
-        kernels.append(
-            MachineCode(name, registers, spilled, _nvidia_tool("nvdisasm", "-c", binary))
-        )
+        declared = sum(map(int, re.findall(r"(\d+) bytes smem", report)[:1]))
+        sass = _nvidia_tool("nvdisasm", "-c", binary)
+        shared = _shared_at_launch(path, name) or declared
+        kernels.append(MachineCode(name, registers, spilled, sass, shared))
     return kernels

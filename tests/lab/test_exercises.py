@@ -114,6 +114,12 @@ SLIPS = [
     ("17b", "(advantage, value), advantage", "(advantage, next_value), advantage", "time step 0"),
     ("17c", "row + u * h", "row + u[0] * h", "time step 1, channel 1"),
     ("17c", "jax.vmap(one_sequence)", "jax.vmap(one_sequence, 1, 1)", "time step"),
+    ("18a", "jnp.minimum(32 * j, width - 32)", "32 * j", "out_of_bounds"),
+    ("18a", "height - 4)", "height - 5)", "out_of_bounds|gap"),
+    ("18b", "shared_ref[:128] = jnp.zeros(128)", "pass", "column 0.*got nan"),
+    ("18b", ", 32, 64)", ", 32)", "row 0, column 64"),
+    ("18c", " * real_ref[...]", "", r"float32\[3, 200\]"),
+    ("18c", "jnp.sum(row) / width", "jnp.mean(row)", r"float32\[3, 200\]"),
 ]  # fmt: skip
 
 

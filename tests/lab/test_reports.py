@@ -1,5 +1,6 @@
 """Compiler reports from records, and reading machine code. The compile check does the rest."""
 
+import importlib
 import sys
 
 import jax.numpy as jnp
@@ -60,3 +61,36 @@ def test_loads_are_counted_in_the_loop_alone(body, loads, bits):
     before = [f"LDG.E.64 R{n}, [R8]" for n in range(20, 30)]
     code = MachineCode("k", 0, 0, "\n".join([*before, ".L_x_0:", *body, "@P0 BRA `(.L_x_0)"]))
     assert (code.loads_in_flight, code.load_bits) == (loads, bits)
+
+
+def test_instructions_are_counted_without_their_guards():
+    lines = ["@!P0 LDG.E.64 R2, [R4]", "LDG.E R6, [R4]", "HMMA.16816.F32.BF16 R8, R2, R6, R8"]
+    sass = "\n".join(f"  /*{16 * i:04x}*/    {line} ;" for i, line in enumerate(lines))
+    assert MachineCode("k", 0, 0, sass).instructions == {"HMMA.16816": 1, "LDG": 2}
+
+
+def test_a_record_from_before_the_newer_counts_opens():
+    (report,) = reports.parse({"reports": {"old": {"seconds": 1.0, "registers": 30}}}).values()
+    assert (report.registers, report.shared_bytes, report.instructions) == (30, 0, {})
+
+
+def test_the_compilers_can_import_the_readers_package(monkeypatch, tmp_path):
+    (tmp_path / "my_kernels").mkdir()
+    (tmp_path / "my_kernels/__init__.py").write_text("def double(x):\n    return 2 * x\n")
+    with monkeypatch.context() as briefly:  # An editable install need not be on the path.
+        briefly.syspath_prepend(tmp_path)
+        double = importlib.import_module("my_kernels").double
+    # This Python has no compilers, so its child calls the function in their place.
+    stand_in = (
+        "from pallas_lab import reports as r; r.absent_devices = str; "
+        "r._report = lambda target, f, args, options: r.Report(0, registers=f(21)); "
+    )
+    run = reports.run_python
+    monkeypatch.setattr(
+        reports,
+        "run_python",
+        lambda _, code, **how: run("-c", code.replace("from ", f"{stand_in}from "), **how),
+    )
+    found = reports.compile_live(sys.executable, "T4", {"mine": double}, [], {})
+    del sys.modules["my_kernels"]
+    assert reports.parse(found)["mine"].registers == 42

@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import math
 import re
-import runpy
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +18,6 @@ from pallas_lab.offline.compiler import Compiled, compile_for
 from pallas_scan import routes
 from pallas_scan.hardware import DEVICES
 from pallas_scan.plan import Backend, Plan
-from tools import ROOT
 from tools.compile_check import require
 
 MIN_LOADS_IN_FLIGHT = 8
@@ -126,16 +124,3 @@ def check_first_kernel(key: str) -> None:
             compiled = case.compile(key, kernels.indrnn_pallas, block_shape=block)
             native = re.search("triton|mosaic_gpu|tpu_custom_call", compiled.hlo)
             require(native, f"{block} was interpreted")
-
-
-def check_diagnosis(key: str) -> None:
-    """`diagnose` must refuse for a TPU just those kernels that the compiler refuses."""
-    gallery = runpy.run_path(str(ROOT / "tests/lab/gallery.py"))["GALLERY"]
-    for name, (f, args, _, kinds) in gallery.items():
-        refusal = None
-        try:
-            compile_for(key, f, *args)
-        except Exception as error:
-            refusal = error
-        expected = re.search("illegal_block|too_large|unsupported", kinds)
-        require((refusal is None) == (expected is None), f"{name}: {kinds!r}, but {refusal!r}")

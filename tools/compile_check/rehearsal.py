@@ -78,7 +78,7 @@ def _offstage(key: str, update: bool) -> Iterator[None]:
     with (
         mock.patch.object(Race, "enter", _enter_untimed),
         mock.patch.object(pallas_lab, "show_blocks", lambda *_, **__: None),
-        mock.patch.object(display, "picture", lambda _, text: {"text/plain": text}),
+        mock.patch.object(display, "picture", lambda _, text, *more: {"text/plain": text}),
         mock.patch.object(reports, "obtain", functools.partial(_held_to_record, key, update)),
         mock.patch.dict(os.environ, {display.STATIC: "1"}),
         contextlib.redirect_stdout(io.StringIO()),

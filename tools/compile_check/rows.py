@@ -14,7 +14,7 @@ from pallas_scan.compat import jax_is_before
 from pallas_scan.hardware import AMPERE, DEVICES
 from pallas_scan.plan import Backend, Refused
 from tools import lessons
-from tools.compile_check import fused, machine_code, rehearsal, require, values
+from tools.compile_check import fused, machine_code, rehearsal, require, values, verdicts
 from tools.compile_check.support import Table
 
 NO_TRITON = ", no Triton"
@@ -31,7 +31,7 @@ DEFAULT = {
 }
 EMULATED, COMPILED = "native, emulated", "native, compiled"
 # On a GPU that has only Mosaic GPU, these lessons and all their solutions must be native.
-NATIVE_LESSONS = (1, 2, 3, 4, 5, 7, 8, 9, 10, 11, 13)
+NATIVE_LESSONS = (1, 2, 3, 4, 5, 7, 8, 9, 10, 11, 13, 18)
 
 
 class Column:
@@ -96,9 +96,9 @@ class Column:
         return COMPILED
 
     def diagnose(self) -> str:
-        if self.device.kind != "tpu":
+        if self.device.kind == "gpu" and not values.can_emulate("mosaic_gpu"):
             return ""
-        machine_code.check_diagnosis(self.key)
+        verdicts.check(self.key)
         return "agrees"
 
     def faulty_copy(self) -> str:
@@ -136,10 +136,10 @@ class Column:
 
 ROWS = tuple(Column(COLUMNS[0]).checks())
 _LESSONS = tuple(row for row in ROWS if row.startswith("Lesson"))
-# These are checked on one target each, and the page describes them in words.
-_SINGLE = {"`diagnose`": "v5e", "JAX's strided copy": "A100"}
+# These are checked on a few targets, and the page describes them in words.
+_IN_WORDS = {"`diagnose`": ("T4", "A100", "H100", "v5e"), "JAX's strided copy": ("A100",)}
 TABLES = (
-    Table("Kernel", [row for row in ROWS if row not in (*_LESSONS, *_SINGLE)], tuple(DEVICES)),
+    Table("Kernel", [row for row in ROWS if row not in (*_LESSONS, *_IN_WORDS)], tuple(DEVICES)),
     Table("Lesson", _LESSONS, LESSON_COLUMNS),
 )
 
@@ -147,4 +147,4 @@ TABLES = (
 def rows_of(column: str) -> list[str]:
     """All that `--full` checks in a column."""
     shown = {row for table in TABLES if column in table.columns for row in table.rows}
-    return [row for row in ROWS if row in shown or _SINGLE.get(row) == column]
+    return [row for row in ROWS if row in shown or column in _IN_WORDS.get(row, ())]

@@ -53,9 +53,9 @@ def _agree(name: str, key: str, f: Any, args: Sequence[Any], trouble: str | None
 
 
 def _check_a_tpu(key: str) -> None:
-    pipelines = _kernels("gallery_pipelines")["PIPELINES"]
+    gallery, pipelines = _kernels("gallery"), _kernels("gallery_pipelines")["PIPELINES"]
     chosen = {n: case for n, case in pipelines.items() if n.startswith(("tpu thin", "tpu narrow"))}
-    for name, (f, args, *_) in (_kernels("gallery")["TPU_LIMITS"] | chosen).items():
+    for name, (f, args, *_) in (gallery["GALLERY"] | gallery["TPU_LIMITS"] | chosen).items():
         _agree(name, key, f, args, _refusal(key, f, args))
 
 

@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from pallas_lab.offline.compiler import compile_for
+from pallas_lab.offline.machine_code import MOSAIC_LAUNCH
 from pallas_scan.compat import jax_is_before
 from tools.emulator.errors import Unsupported
 from tools.emulator.machine import Kernel
 
-# The call in Mosaic GPU's host code: the first name is JAX 0.12's, and the second 0.11's.
-_MOSAIC_LAUNCH = r"call \w+ @mosaic_gpu_(?:build_kernel_spec|launch_kernel)\(.*"
 _TRITON_LAUNCH = (
     r"kernel=(\w+), profile_annotation=pallas_call.*"
     r"blocks: {(.*?)}.*block: {(.*?)}.*shmem_bytes=(\d+)"
@@ -37,7 +36,7 @@ def _mosaic_parameters(host: str) -> tuple[int, ...]:
 
 def _mosaic(folder: Path, buffers: Sequence[int]) -> Kernel:
     for host in _texts(folder, "*.ll"):
-        if launch := re.search(_MOSAIC_LAUNCH, host):
+        if launch := re.search(MOSAIC_LAUNCH, host):
             if "call void @mosaic_gpu_init_tma" in host:
                 raise Unsupported("the emulator lacks TMA")
             (ptx,) = (text for text in _texts(folder, "*.ptx") if "mosaic_gpu_kernel" in text)
