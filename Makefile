@@ -7,7 +7,7 @@ COMPILERS ?= $(VENV)-compilers
 BIN := $(VENV)/bin
 READY := $(VENV)/ready$(JAX_EXTRA)
 
-.PHONY: lab install browser test lint bench lessons compilers compile-check colab-check device-check
+.PHONY: lab install extras test lint bench lessons compilers compile-check colab-check device-check
 
 # Each open lesson is a process, so none may take most of a GPU's memory for itself.
 lab: export XLA_PYTHON_CLIENT_PREALLOCATE ?= false
@@ -16,9 +16,9 @@ lab: $(READY)
 
 install: $(READY)
 
-# With this, and Chromium on PATH, `make test` also drives a lesson in JupyterLab.
-browser: $(READY)
-	$(BIN)/python -m pip install -r requirements-browser.txt
+# With these, `make test` also runs the manual's Flax layer, and drives a lesson in Chromium.
+extras: $(READY)
+	$(BIN)/python -m pip install -r requirements-extras.txt
 
 # An accelerator serves one process at a time, also if an earlier command installed it.
 test: $(READY)

@@ -46,6 +46,12 @@ def compile_quickly():
 
 
 @pytest.fixture
+def missing():
+    """Stop a test that lacks something from `make extras`. CI installs those, so there it fails."""
+    return pytest.fail if os.environ.get("PALLAS_LAB_NEEDS_EXTRAS") else pytest.skip
+
+
+@pytest.fixture
 def simulate(monkeypatch):
     """Enter `devices.simulate` for the rest of a test, with another JAX or a back end off."""
     with contextlib.ExitStack() as stack:

@@ -132,9 +132,9 @@ def _generation(call: Call, device: Device) -> Iterator[Finding]:
         elif name in sliced.MAXIMA and sliced.lacks_maximum(device, equation.outvars[0].aval):
             yield Finding(
                 "unsupported",
-                f"`{call.name}` takes a floating-point `max` or `min`, which Mosaic GPU cannot assemble for "
-                f"the {device.name}. Spell it with `jnp.where`, as in `jnp.where(z <= 0, 0.0, z)`. "
-                "To reduce, use integers.",
+                f"`{call.name}` takes a floating-point `max` or `min`, which Mosaic GPU cannot "
+                f"assemble for the {device.name}. Spell it with `jnp.where`, as in "
+                "`jnp.where(z <= 0, 0.0, z)`. To reduce, use integers.",
             )
 
 

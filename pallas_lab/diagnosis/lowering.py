@@ -50,7 +50,8 @@ _BY_COMPLAINT: dict[str, dict[str, str]] = {
     "triton": {},
     "mosaic_gpu": {
         "multiple of its tiling": "Pad the array to whole tiles.",
-        "without a barrier": "On Hopper pass a `plgpu.Barrier`, and wait with `plgpu.barrier_wait`.",
+        "without a barrier": "On Hopper pass a `plgpu.Barrier`, and wait with "
+        "`plgpu.barrier_wait`.",
         "(?i)barrier.*(Hopper|cp.async)": "Before Hopper pass no barrier, and wait with "
         "`plgpu.wait_gmem_to_smem`.",
         "(?i)layout|multiple of 128": _LAYOUTS,

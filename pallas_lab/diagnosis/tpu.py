@@ -144,8 +144,8 @@ def _smem(call: Call) -> Iterator[Finding]:
         yield Finding(
             "too_large",
             f"The prefetched tables and scalar buffers take {size_of(total)}, and a TPU's scalar "
-            f"memory holds {size_of(SMEM_BYTES)} in all. Prefetch only what the index maps need, as flat "
-            "arrays, and pass the rest as ordinary inputs.",
+            f"memory holds {size_of(SMEM_BYTES)} in all. Prefetch only what the index maps need, "
+            "as flat arrays, and pass the rest as ordinary inputs.",
         )
 
 

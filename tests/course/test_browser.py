@@ -23,11 +23,10 @@ ON_THIS_MACHINE = ("--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, 
 
 
 @pytest.fixture
-def page():
+def page(missing):
     chromium = next(filter(None, map(shutil.which, BROWSERS)), None)
     if not (chromium and all(map(importlib.util.find_spec, ("playwright", "jupyterlab")))):
-        stop = pytest.fail if os.environ.get("PALLAS_LAB_NEEDS_BROWSER") else pytest.skip
-        stop("needs Chromium on PATH, and Playwright from `make browser`")
+        missing("needs Chromium on PATH, and Playwright from `make extras`")
     from playwright import sync_api
 
     sync_api.expect.set_options(timeout=1000 * PATIENCE)

@@ -1,5 +1,6 @@
 """The saved notebooks and the docs."""
 
+import importlib.util
 import itertools
 import json
 import re
@@ -83,7 +84,9 @@ def test_the_readme_quotes_the_range_of_the_recorded_cpus():
 @pytest.mark.parametrize(
     "path", [p for p in PAGES if "```python" in p.read_text("utf-8")], ids=lambda p: p.name
 )
-def test_examples_in_the_docs_run(path):
+def test_examples_in_the_docs_run(path, missing):
     scope = {}
     for example in re.findall(r"```python\n(.*?)```", path.read_text("utf-8"), re.DOTALL):
+        if "flax" in example and not importlib.util.find_spec("flax"):
+            missing("needs Flax, from `make extras`")
         exec(example, scope)

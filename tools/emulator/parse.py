@@ -65,9 +65,6 @@ def parse(ptx: str) -> Code:
         text = text.lstrip("{} \t\n").strip()
         if text and not text.startswith("."):
             instructions.append(_instruction(text))
-<<<<<<< HEAD
-=======
     # LLVM declares Mosaic GPU's dynamic memory as one byte, and Triton's as an open array.
->>>>>>> main
     symbols = re.findall(r"\.shared \.align \d+ \.b8 ([\w$]+)(?:\[\])?;", ptx)
     return Code(entries[0][1], tuple(instructions), labels, tuple(symbols))
