@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -20,7 +20,7 @@ from pallas_scan import jaxprs
 
 LANE = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane)
 TILE, DEPTH = 128, 64
-SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
+SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
 
 
 def product(
@@ -35,7 +35,7 @@ def product(
         rows = pl.ds(tile[0] * lax.axis_index("i"), tile[0])
         columns = pl.ds(tile[1] * lax.axis_index("j"), tile[1])
         inputs, (out_ref, *buffers) = refs[: len(others)], refs[len(others) :]
-        strips = [ref.at[..., columns] for ref in inputs]
+        strips = [ref.at[:, columns] for ref in inputs]
         kernel(a_ref.at[rows], *strips, out_ref.at[rows, columns], *buffers)
 
     device, m, n = current_device(), len(a), others[0].shape[1]
@@ -58,7 +58,7 @@ def hopper_total(a_ref: Ref, b_ref: Ref, steps: Any = None) -> Array:
             plgpu.wgmma(total_ref, a_tile, b_tile)
             plgpu.wgmma_wait(1)
 
-        spec = functools.partial(plgpu.BlockSpec, transforms=SWIZZLED, delay_release=1)
+        spec = partial(plgpu.BlockSpec, transforms=SWIZZLED, delay_release=1)
         plgpu.emit_pipeline(
             step,
             grid=(a_ref.shape[1] // DEPTH if steps is None else steps,),
@@ -107,8 +107,8 @@ def normalised_product(a: Array, b: Array) -> Array:
         scale = lax.rsqrt(jnp.sum(total * total, axis=1) / n + 1e-6)
         out_ref[...] = total * lax.broadcast_in_dim(scale, total.shape, (0,))
 
-    a = jnp.pad(a, [(0, -m % TILE), (0, -k % (2 * DEPTH))])
-    b = jnp.pad(b, [(0, -k % (2 * DEPTH)), (0, TILE - n)])
+    a = jnp.pad(a, [(0, -m % TILE), (0, -k % DEPTH)])
+    b = jnp.pad(b, [(0, -k % DEPTH), (0, TILE - n)])
     return product(kernel, a, b, needs_hopper=True)[:m, :n]
 
 
@@ -141,7 +141,7 @@ def _uses_tensor_cores(call: Call) -> str | None:
     return None
 
 
-_on_hopper = functools.partial(Exercise, targets=("H100",), dtype="float32", one_launch=True)
+_on_hopper = partial(Exercise, targets=("H100",), dtype="float32", one_launch=True)
 EXERCISES = {
     "19a": _on_hopper(
         triangular, _triangular, _cases(((256, 256), (256, 128)), ((384, 384), (384, 256)))
