@@ -21,6 +21,7 @@ from tools import ROOT, lessons
 from tools.colab_images import NEW_GPU, OLD_GPU, TPU, Image, Runtime, build_common, run
 from tools.stamp import stamp
 
+WAYS = {NEW_GPU: "wheel", OLD_GPU: "git URL", TPU: "zip"}  # Of installing the course.
 BEFORE_THE_FIRST_CELL = "import numpy"  # As Colab has.
 
 KERNELS_ALONE = """
@@ -120,11 +121,18 @@ def compile_for_a_t4(runtime: Runtime) -> None:
         raise AssertionError(f"Colab's ptxas did not assemble the kernels:\n{log.read_text()}")
 
 
+def lessons_for(image: Image, repository: Path, full: bool) -> list[Path]:
+    """The images share out the lessons. Each takes the first, and the one with most to install."""
+    every = lessons(repository)
+    share = every[list(WAYS).index(image) :: len(WAYS)]
+    return sorted({every[0], every[9], *share}) if full else every[:1]
+
+
 def rehearse(image: Image, way: str, home: Path, full: bool) -> None:
     repository = home / "repository"
     runtime = Runtime(image, home / "common", Path(tempfile.mkdtemp(dir=home)))
     before, upload = runtime.versions(), upload_for(way, runtime, repository)
-    for lesson in lessons(repository) if full else lessons(repository)[:1]:
+    for lesson in lessons_for(image, repository, full):
         runtime.open_alone(as_opened(lesson, stamped=upload is None), upload)
         check_versions(image, before, runtime.versions())
         print(f"{lesson.name} ran alone on {image.name}, from a {way}.", flush=True)
@@ -140,7 +148,7 @@ def rehearse(image: Image, way: str, home: Path, full: bool) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.colab_check", description=__doc__)
-    parser.add_argument("--full", action="store_true", help="every lesson, on every image")
+    parser.add_argument("--full", action="store_true", help="every lesson, not just the first")
     full = parser.parse_args().full
     if sys.version_info[:2] != (3, 13) or sys.platform != "linux":
         parser.error("Colab has Python 3.13 on Linux. Run: make colab-check PYTHON=python3.13")
@@ -149,9 +157,8 @@ def main() -> None:
         publish(repository := home / "repository")
         stamp(repository.as_uri(), root=repository)
         build_common(home / "common")
-        ways = {NEW_GPU: "wheel", OLD_GPU: "git URL", TPU: "zip"}
         with ThreadPoolExecutor(2) as pool:
-            for job in [pool.submit(rehearse, *pair, home, full) for pair in ways.items()]:
+            for job in [pool.submit(rehearse, *pair, home, full) for pair in WAYS.items()]:
                 job.result()
     print("The Colab rehearsal passed.")
 

@@ -38,7 +38,7 @@ from pallas_scan.compat import scan_inputs
 # KNOWN has its true value. DATA is defined, but comes from memory. MAYBE is undefined or not,
 # as the data decides. Each mark above those names one source of undefined values.
 KNOWN, DATA, MAYBE = range(3)
-MARK = jnp.uint8
+MARK = jnp.uint16  # In uint8, the reductions that XLA 0.12.1 fuses on a CPU can return garbage.
 Cause = Literal[
     "unwritten", "padding", "masked", "parallel", "overwritten", "dropped", "in use", "maybe"
 ]
@@ -236,7 +236,7 @@ class Shadow:
         self.steering[...] = _highest([self.steering[...], *marks])
 
     def _apply(self, equation: Any, inputs: list[Any]) -> Sequence[Any]:
-        name, params = equation.primitive.name, equation.params
+        name, params = equation.primitive.name.removesuffix("_p"), equation.params
         avals = [v.aval for v in equation.outvars]
         if name in ("scan", "while", "cond"):
             return getattr(self, f"_{name}")(params, inputs)

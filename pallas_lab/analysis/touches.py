@@ -95,7 +95,8 @@ def _tpu_copy(equation: Any, inputs: Sequence[Any]) -> list[Touch]:
 
 def touches(equation: Any, inputs: Sequence[Any]) -> list[Touch]:
     """For a copy, its source and its target. For `wgmma`, the accumulator and the factors."""
-    name, params = equation.primitive.name, equation.params
+    name = equation.primitive.name.removesuffix("_p")  # As JAX 0.10 spells a few.
+    params = equation.params
     if name in ("get", "load"):
         return [Touch(inputs[0], params["tree"].unflatten(inputs[1:]), reads=True)]
     if name in ("swap", "store", "addupdate"):
@@ -105,7 +106,8 @@ def touches(equation: Any, inputs: Sequence[Any]) -> list[Touch]:
         ref, transforms, mask, other = params["args_tree"].unflatten(inputs)
         return [Touch(ref, transforms, reads=True, mask=mask, other=other)]
     if name in ("masked_swap", "atomic_rmw", "mgpu_atomic_store"):
-        ref, transforms, stored, mask = (*params["args_tree"].unflatten(inputs), None)[:4]
+        ref, transforms, stored, *masks = params["args_tree"].unflatten(inputs)
+        mask = masks[0] if masks else None
         atomic = name != "masked_swap"
         return [
             Touch(ref, transforms, atomic, writes=True, atomic=atomic, stored=stored, mask=mask)

@@ -23,7 +23,7 @@ _LIBRARIES = (
 _STATIC = ("shape", "dtype", "ndim", "size")
 _WHILE_TRACING = "That was while tracing, so no compiler has seen the kernel yet."
 _DEVICE_QUERY = re.compile(r"devices\(.*\)|get_default_device|cuda_versions|core_count")
-# A pattern of the error's type and text, and what to do about it. The first match wins.
+# A pattern of the error's type, text and callers, and what to do about it. The first match wins.
 _FIXES = {
     r"only supports input-only": "Before Hopper a pipeline can only fetch. Drop `out_specs`, and "
     "store to the output's own Ref in each step.",
@@ -39,8 +39,9 @@ _FIXES = {
     "check `out_shape` and the blocks.",
     r"should return None|must return None|returns? a PyTree": "A kernel returns nothing. "
     "Store the result, as in `out_ref[...] = result`.",
-    r"AbstractRef|TransformedRef|Ref[<{]|[Mm]utable array ref": "A Ref is a place in memory, and "
-    "not a value. Load from it first, as in `x_ref[...]`.",
+    r"AbstractRef|TransformedRef|Ref[<{]|[Mm]utable array ref|scalar arguments, got.*Tracer": (
+        "A Ref is a place in memory, and not a value. Load from it first, as in `x_ref[...]`."
+    ),
     r"TracerBoolConversionError": "Python's `if`, `and` and `or` need a value while tracing. "
     "Choose with `jnp.where`, or guard stores with `pl.when`.",
     r"TracerIntegerConversionError|[Ss]lice.*(static|Tracer|traced)|(static|[Dd]ynamic).*slice": (
@@ -51,8 +52,8 @@ _FIXES = {
     r"JAX arrays are immutable": "Only a Ref can be stored to. Assign to `out_ref[...]`.",
     r"Index map function": "An index map returns one block index for each axis of the array.",
     r"Block shape for": "A block shape has one size for each axis of the array.",
-    r"<lambda>\(\) (takes|missing)": "An index map takes one argument for each axis of the grid, "
-    "and then the prefetched Refs, if any.",
+    r"positional argument.*to_block_mapping": "An index map takes one argument for each axis of "
+    "the grid, and then the prefetched Refs, if any.",
     r"positional argument": "A kernel takes one Ref for each input, then each output, then each "
     "scratch buffer.",
     r"[Pp]ytree for `(in|out)_specs`": "Give one BlockSpec for each input and each output.",
@@ -126,7 +127,8 @@ def explain(error: BaseException, otherwise: str = _WHILE_TRACING) -> str:
     """Where it went wrong, what JAX said, and the usual fix if there is one."""
     if captured := _captured(error):
         return captured
-    text = f"{type(error).__name__}: {error}"
+    callers = [frame.name for frame in traceback.extract_tb(error.__traceback__)]
+    text = f"{type(error).__name__}: {error} in {callers}"
     fixes = (fix for pattern, fix in _FIXES.items() if re.search(pattern, text, re.DOTALL))
     said = display.summary(error, 240).replace("`", "'")
     where = "It"

@@ -77,7 +77,7 @@ def _eight_rows(call: Call) -> str | None:
     return None
 
 
-FAR_APART = np.float32([[200], [-300], [500]])  # No one shift suits all three rows.
+FAR_APART = np.array([[200], [-300], [500]], np.float32)  # No one shift suits all three rows.
 EXERCISES = {
     "7a": Exercise(
         functools.partial(elementwise, triangle_kernel),

@@ -107,7 +107,7 @@ def _ragged(steps: int, *lengths: int) -> tuple[np.ndarray, np.ndarray]:
 
 def _far_apart() -> tuple[np.ndarray]:
     """Rows far above and below zero, and two whose pieces of 128 differ by hundreds."""
-    x = 3 * normal((16, 384))[0] + np.float32([200, -300] * 8)[:, None]
+    x = 3 * normal((16, 384))[0] + np.array([200, -300] * 8, np.float32)[:, None]
     x[0, :128] -= 400
     x[2, 128:] -= 400
     return (x,)

@@ -112,6 +112,5 @@ def case(module, name, build):
 def test_no_false_alarm(module, build):
     f, *args = build(pytest.importorskip(f"jax.experimental.pallas.ops.{module}"))
     findings = diagnose(f, *args, target=module[:3])
-    print("LOG", module, findings)
     assert [finding for finding in findings if finding.kind != "unanalysed"] == []
     assert not any("the function" in finding.message for finding in findings)

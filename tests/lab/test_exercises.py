@@ -120,6 +120,11 @@ SLIPS = [
     ("18b", ", 32, 64)", ", 32)", "row 0, column 64"),
     ("18c", " * real_ref[...]", "", r"float32\[3, 200\]"),
     ("18c", "jnp.sum(row) / width", "jnp.mean(row)", r"float32\[3, 200\]"),
+    ("19a", '(lax.axis_index("i") + 1)', '(lax.axis_index("j") + 1)', "row 128"),
+    ("19a", " * (TILE // DEPTH)", "", "row 0"),
+    ("19b", "wgmma(value, x_tile, v_tile)", "wgmma(value, x_tile, w_tile)", "row 0"),
+    ("19b", "wgmma_wait(0)", "wgmma_wait(2)", "delay_release"),
+    ("19c", "/ n + 1e-6", "/ TILE + 1e-6", r"bfloat16\[150, 100\]"),
 ]  # fmt: skip
 
 

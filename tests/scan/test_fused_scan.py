@@ -323,7 +323,7 @@ def test_a_config_changes_the_grid_and_gradients_repeat():
         ({"reverse": 1}, TypeError, "reverse must be True or False"),
         ({"backend": "cuda"}, ValueError, "backend must be one of"),
         ({"length": 4}, ValueError, "length"),
-        ({"init": jnp.ones(1)}, TypeError, "carry"),
+        ({"init": np.ones(1, "float32")}, TypeError, "carry"),
         ({"config": 4}, TypeError, "config must be"),
     ],
 )

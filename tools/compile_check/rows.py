@@ -24,14 +24,14 @@ LESSON_COLUMNS = ("T4", "A100", f"H100{NO_TRITON}", "v5e")[jax_is_before(0, 11) 
 # The rows of each column that are checked by default. They include every record's own target.
 DEFAULT = {
     "T4": "",
-    "A100": "^(?!Lesson|Every)|Lesson (04|07|14|15)",
+    "A100": "^(?!Lesson|Every)|Lesson (04|07|14|15|19)",
     "H100": "`indrnn`, mosaic_gpu",
-    f"H100{NO_TRITON}": "Lesson (08|12)",
+    f"H100{NO_TRITON}": "Lesson (08|12|18|19)",
     "v5e": "^(?!Lesson|Every)|Lesson (04|12|14)",
 }
 EMULATED, COMPILED = "native, emulated", "native, compiled"
 # On a GPU that has only Mosaic GPU, these lessons and all their solutions must be native.
-NATIVE_LESSONS = (1, 2, 3, 4, 5, 7, 8, 9, 10, 11, 13, 18)
+NATIVE_LESSONS = (1, 2, 3, 4, 5, 7, 8, 9, 10, 11, 13, 17, 18)
 
 
 class Column:

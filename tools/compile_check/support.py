@@ -29,7 +29,7 @@ class Table(NamedTuple):
 
 
 def _read(text: str) -> Cells:
-    cells = {}
+    cells: dict[tuple[str, str], str] = {}
     for table in re.findall(r"(?m)(?:^\|.*\n)+", text):
         header, _, *body = ([c.strip() for c in x.split("|")[1:-1]] for x in table.splitlines())
         for row, *stated in body:
