@@ -289,7 +289,8 @@ def _mesh_kernel(equation: Any) -> Call:
     inputs, outputs = len(equation.invars), len(equation.outvars)
     names = _names(body, inputs, outputs)
     operands = tuple(whole(name, i >= inputs, body.invars[i]) for i, name in enumerate(names))
-    axes = {name: axis for axis, name in enumerate(mesh.shape)}
+    axes: dict[Any, int] = {name: axis for axis, name in enumerate(mesh.shape)}
+    axes |= {i: axes[name] for i, name in enumerate(getattr(mesh, "grid_names", ()))}
     name = equation.params["name"] or body.debug_info.func_name
     return Call(equation, name, body, tuple(mesh.shape.values()), axes, operands)
 

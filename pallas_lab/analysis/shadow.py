@@ -40,8 +40,9 @@ from pallas_scan.compat import scan_inputs
 KNOWN, DATA, MAYBE = range(3)
 MARK = jnp.uint16  # In uint8, the reductions that XLA 0.12.1 fuses on a CPU can return garbage.
 Cause = Literal[
-    "unwritten", "padding", "masked", "parallel", "overwritten", "dropped", "in use", "maybe"
-]
+    "unwritten", "padding", "masked", "parallel", "overwritten", "dropped", "unawaited", "in use",
+    "maybe",
+]  # fmt: skip
 
 _MOVES = (
     "broadcast_in_dim", "broadcast_to", "concatenate", "copy", "pad", "reshape", "rev", "slice",
@@ -215,8 +216,8 @@ class Shadow:
     def __init__(self, call: Call, ids: jax.Array, fresh: Callable[[Any], Memory]) -> None:
         self.call, self.ids, self.fresh = call, ids, fresh
         self.steering, self.spoiled = (jax.new_ref(jnp.asarray(KNOWN, MARK)) for _ in range(2))
-        # A `wgmma` is promised to outlast no later one, so at most the newest is running.
-        self._issued, self._running = jax.new_ref(jnp.int32(0)), jax.new_ref(jnp.bool(False))
+        # How many `wgmma`s have been issued, and how many of them a wait has seen finished.
+        self._issued, self._finished = (jax.new_ref(jnp.int32(0)) for _ in range(2))
 
     def run(self, closed: Any, args: Sequence[Any]) -> list[Any]:
         jaxpr, consts = jaxprs.opened(closed)
@@ -248,7 +249,7 @@ class Shadow:
             return self._run_state(params["jaxpr"], inputs)
         if name in ("wgmma_wait", "wgmma_accumulator_deref"):
             left = params.get("n", params.get("wait_n")) if params else inputs[0].value
-            self._running[...] &= left != 0
+            self._finished[...] = jnp.maximum(self._finished[...], self._issued[...] - left)
         if any(isinstance(x, Memory) for x in inputs):
             return self._on_refs(equation, inputs)
         if name == "mma":
@@ -305,8 +306,11 @@ class Shadow:
     def _before_writing(self, touch: Touch) -> None:
         memory = touch.ref
         if memory.readers is not None:
-            hit = self._running[...] & (_indexed(memory.readers, touch)[...] == self._issued[...])
-            mark = jnp.where(hit.any(), memory.blame("in use"), KNOWN).astype(MARK)
+            # JAX's guide promises that only the newest can be running, but it compiles no wait.
+            reader = jnp.max(_indexed(memory.readers, touch)[...])
+            doubt, fault = memory.blame("unawaited"), memory.blame("in use")
+            mark = jnp.where(reader == self._issued[...], fault, doubt)
+            mark = jnp.where(reader > self._finished[...], mark, KNOWN).astype(MARK)
             self.spoiled[...] = jnp.maximum(self.spoiled[...], mark)
         if memory.rotates:  # Whatever the other slots hold is now out of date.
             shape = memory.marks.shape
@@ -361,7 +365,6 @@ class Shadow:
 
     def _multiply(self, total: Touch, *factors: Touch) -> None:
         self._issued[...] += 1
-        self._running[...] = True
         marks = []
         for factor in factors:
             if isinstance(factor.ref, Marked):

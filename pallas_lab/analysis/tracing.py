@@ -15,7 +15,7 @@ analysing = jax.make_user_context(False)  # True while a function is traced only
 
 
 def is_launch(equation: Any) -> bool:
-    return equation.primitive.name in ("pallas_call", "mpmd_map", "core_map")
+    return equation.primitive.name in jaxprs.LAUNCHES
 
 
 def is_plain_jax(equation: Any) -> bool:

@@ -51,6 +51,10 @@ _FAULTS: dict[str, _Fault] = {
         _IN_A_CARRY,
     ),
 }
+_AWAIT = (
+    "Call `plgpu.wgmma_wait(0)` first. Or end each step of a pipeline with `plgpu.wgmma_wait(1)`, "
+    "and also give its BlockSpecs `delay_release=1`."
+)
 _BUFFER_ON_TPU: _Fault = (
     "gap",
     "Part of {source} is read or stored that the block's own steps have not written",
@@ -93,11 +97,11 @@ def _finding(call: Call, footprint: Footprint, leak: Leak, on_tpu: bool) -> Find
         return unanalysed(f"whether undefined values reach {reaches}", "that depends on the data")
     source = footprint.refs[leak.source]
     if leak.cause == "in use":
-        return Finding(
-            "race",
-            f"`{source.name}` is written to while a `wgmma` may still be reading it. Call "
-            "`plgpu.wgmma_wait(0)` first, or in a pipeline give its BlockSpec `delay_release=1`.",
-        )
+        fact = f"`{source.name}` is written to while a `wgmma` may still be reading it."
+        return Finding("race", f"{fact} {_AWAIT}")
+    if leak.cause == "unawaited":
+        doubt = f"No wait shows that a `wgmma` is done with `{source.name}` before it is refilled."
+        return Finding("unanalysed", f"{doubt} {_AWAIT}")
     kind, fact, fix = _FAULTS[leak.cause]
     if leak.cause == "unwritten" and leak.source in call.aliases:
         kind, fact, fix = _NOT_LOADED

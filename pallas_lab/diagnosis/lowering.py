@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import re
-import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from pallas_lab import display
 from pallas_lab.analysis.launches import Call, Operand, allocated
-from pallas_lab.analysis.tracing import inner_jaxprs, is_launch
+from pallas_lab.analysis.tracing import inner_jaxprs
 from pallas_lab.diagnosis.findings import Finding, unanalysed
 from pallas_lab.targets import lower_for
+from pallas_scan import jaxprs
 from pallas_scan.compat import pallas_module
 from pallas_scan.hardware import Device
 from pallas_scan.plan import Backend
@@ -35,7 +35,6 @@ _LAYOUTS = (
 _INSTEAD_ON = {
     "triton": {"dot_general": _DOT},
     "mosaic_gpu": {
-        "iota": "Use `plgpu.broadcasted_iota`, with a layout.",
         "select_n": "Give the condition and both cases one shape, with `jnp.broadcast_to`.",
         "program_id": "Name the grid's axes, and use `lax.axis_index`.",
     },
@@ -54,6 +53,12 @@ _BY_COMPLAINT: dict[str, dict[str, str]] = {
         "`plgpu.barrier_wait`.",
         "(?i)barrier.*(Hopper|cp.async)": "Before Hopper pass no barrier, and wait with "
         "`plgpu.wait_gmem_to_smem`.",
+        "of the iota": "`jnp.arange` has no layout of its own. Make the indices or the mask "
+        "outside the kernel, and pass them in.",
+        "broadcast result|does not apply to shape": "In a tiled layout, drop `keepdims` or "
+        "`[:, None]`, and spread a row's result with `lax.broadcast_in_dim(v, shape, (0,))`.",
+        "WGMMA.*transform": "Give each tile a `plgpu.TilingTransform` and a "
+        "`plgpu.SwizzleTransform`.",
         "(?i)layout|multiple of 128": _LAYOUTS,
     },
     "mosaic_tpu": {
@@ -86,19 +91,6 @@ def most_allocated(jaxpr: Any, size: Callable[[Operand], int]) -> int:
     return max(peaks)
 
 
-def _failing_operation(error: BaseException) -> str | None:
-    """The lowering rules loop over `eqn`. The innermost one is the one that failed."""
-    found = None
-    cause: BaseException | None = error
-    while cause is not None:
-        for frame, _ in traceback.walk_tb(cause.__traceback__):
-            equation = frame.f_locals.get("eqn")
-            if hasattr(equation, "primitive") and not is_launch(equation):
-                found = equation.primitive.name  # type: ignore[union-attr]
-        cause = cause.__cause__
-    return found
-
-
 def _explain(call: Call, error: Exception, backend: Backend) -> Finding:
     said = display.summary(error, 240).replace("`", "'")
     shape = re.search(r"power of 2.*shape \(([\d, ]*)\)", str(error), re.DOTALL)
@@ -120,7 +112,7 @@ def _explain(call: Call, error: Exception, backend: Backend) -> Finding:
         return Finding(
             "illegal_block", f"{backend.title} refuses the blocks of {which}. It says `{said}`"
         )
-    name = _failing_operation(error)
+    name = jaxprs.failing_operation(error)
     operations = (_INSTEAD | _INSTEAD_ON[backend.name]).items()
     fixes = [fix for words, fix in _BY_COMPLAINT[backend.name].items() if re.search(words, said)]
     fixes += [fix for names, fix in operations if re.fullmatch(names, name or "")]

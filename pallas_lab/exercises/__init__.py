@@ -86,11 +86,18 @@ def _find(name: str) -> Exercise:
     return known[name]
 
 
+def _operations(equation: Any) -> set[str]:
+    inner = (e for j in jex.jaxprs_in_params(equation.params) for e in jaxprs.equations(j))
+    return {e.primitive.name for e in (equation, *inner)}
+
+
 def _why_not_a_kernel(exercise: Exercise, jaxpr: Any) -> str | None:
     from_kernel: set[Any] = set()
     for equation in jaxpr.eqns:
         inner = jex.jaxprs_in_params(equation.params)
         launches = is_launch(equation) or any(any(kernel_equations(j)) for j in inner)
+        if not launches and (ruled_out := _operations(equation) & set(exercise.avoids)):
+            return f"Do without the `{min(ruled_out)}` outside the kernel. The hints say how."
         if launches or any(
             not isinstance(v, jex.Literal) and v in from_kernel for v in equation.invars
         ):
@@ -120,6 +127,8 @@ def _compare(exercise: Exercise, result: Any, expected: np.ndarray, call: Call) 
         f"{wrong.sum():,} of {wrong.size:,} values are wrong. The first is at {where}: "
         f"expected {expected[at]:.6g}, got {result[at]:.6g}."
     )
+    if is_mosaic(call.equation) and "program_id" in _operations(call.equation):
+        text += " In a `plgpu.kernel` use `lax.axis_index`: interpreted, `pl.program_id` is 0."
     output = call.operands[-1]
     try:
         boxes = _views(exercise, call)[-1].boxes

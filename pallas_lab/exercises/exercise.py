@@ -29,6 +29,7 @@ class Exercise:
     tolerance: float = 1e-4
     partly_checked: bool = False  # Whether `diagnose` has to leave something unanalysed.
     computes_outside: bool = False  # Whether some of the arithmetic may be outside the kernel.
+    avoids: tuple[str, ...] = ()  # Operations that the task rules out there all the same.
     dtype: str | None = None  # Of the result, if not that of the first argument.
     one_launch: bool = False  # Whether the task allows only one.
     shown: Callable[..., Any] | None = None  # What to reveal, if the reader writes only a part.

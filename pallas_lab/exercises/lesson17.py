@@ -70,12 +70,13 @@ EXERCISES = {
         lambda x, decay: indrnn_reference((1 - decay) * x, decay, x[0], lambda z: z),
         sequences((3, 128), (21, 300)),
     ),
-    "17b": _Scan(advantages, _advantages, _episodes),
+    "17b": _Scan(advantages, _advantages, _episodes, avoids=("concatenate", "pad", "scatter")),
     "17c": _Scan(
         layer,
         lambda x, w, u: indrnn_reference(x.astype(np.float64) @ w, u, activation=np.tanh),
         _layers,
         axes=("sequence", "time step", "channel"),
+        avoids=("transpose",),
         tolerance=product_tolerance(),
     ),
 }

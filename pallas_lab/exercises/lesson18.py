@@ -110,7 +110,7 @@ EXERCISES = {
     "18c": Exercise(
         layer_norm,
         _layer_norm,
-        lambda: [(normal(shape)[0] + 2,) for shape in ((2, 256), (3, 200), (2, 10))],
+        lambda: [(normal((2, n))[0] + mean,) for n, mean in ((256, 2), (200, 2), (10, 100))],
         targets=("gpu",),
         rule=_is_mosaic_gpu,
         one_launch=True,

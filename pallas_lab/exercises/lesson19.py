@@ -135,9 +135,22 @@ def _normalised(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return total / np.sqrt(np.mean(total**2, axis=1, keepdims=True) + 1e-6)
 
 
+def _products(jaxpr: Any) -> int:
+    return sum(e.primitive.name in ("mma", "wgmma_ref") for e in jaxprs.equations(jaxpr))
+
+
 def _uses_tensor_cores(call: Call) -> str | None:
-    if not any("mma" in equation.primitive.name for equation in jaxprs.equations(call.body)):
+    if not _products(call.body):
         return "The values are right, but the product should go through the tensor cores."
+    return None
+
+
+def _has_one_pipeline(call: Call) -> str | None:
+    """A pipeline of one step may have no loop."""
+    loops = (e for e in jaxprs.equations(call.body) if e.primitive.name in ("scan", "while"))
+    bodies = (jaxprs.opened(e.params.get("jaxpr", e.params.get("body_jaxpr")))[0] for e in loops)
+    if max(map(_products, bodies), default=0) == 1:
+        return "The values are right, but `x` is fetched twice. Do both products in one step."
     return None
 
 
@@ -150,6 +163,7 @@ EXERCISES = {
         gated,
         _gated,
         _cases(((128, 64), (64, 64), (64, 64)), ((256, 256), (256, 128), (256, 128))),
+        rule=_has_one_pipeline,
         shown=gated_kernel,
     ),
     "19c": _on_hopper(

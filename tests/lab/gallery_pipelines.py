@@ -75,14 +75,14 @@ def by_rows(row):
     return on_a_gpu(grid=(2,), source=place, to=place, programs=3)
 
 
-def product(delay=1, wait=False):
+def product(delay=1, wait=1):
     def kernel(a_ref, b_ref, o_ref, total):
         i = lax.axis_index("i")
 
         def step(_, a, b):
             plgpu.wgmma(total, a, b)
-            if wait:
-                plgpu.wgmma_wait(0)
+            if wait is not None:
+                plgpu.wgmma_wait(wait)
 
         specs = [
             plgpu.BlockSpec((64, 64), place, transforms=SWIZZLED, delay_release=delay)
@@ -139,6 +139,7 @@ PIPELINES = {
     "gpu one sum": (*on_a_gpu(accumulate(), slots=1, **ONE_SUM), ""),
     "gpu one sum in two slots": (*on_a_gpu(accumulate(), **ONE_SUM), "gap"),
     "gpu product": (*product(), ""),
-    "gpu product awaited": (*product(delay=0, wait=True), ""),
+    "gpu product awaited": (*product(delay=0, wait=0), ""),
+    "gpu product never awaited": (*product(wait=None), "unanalysed"),
     "gpu product overtaken": (*product(delay=0), "race"),
 }

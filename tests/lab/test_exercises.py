@@ -112,18 +112,24 @@ SLIPS = [
     ("17a", "return h, h", "return h, h - h.mean()", "mixes lanes"),
     ("17b", "reverse=True", "reverse=False", "time step 0"),
     ("17b", "(advantage, value), advantage", "(advantage, next_value), advantage", "time step 0"),
+    ("17b", "    zero = ", "    values = jnp.roll(values, 1, 0)\n    zero = ", "without the `concatenate`"),
     ("17c", "row + u * h", "row + u[0] * h", "time step 1, channel 1"),
-    ("17c", "jax.vmap(one_sequence)", "jax.vmap(one_sequence, 1, 1)", "time step"),
+    ("17c", "jax.vmap(one_sequence)", "jax.vmap(one_sequence, 1, 1)", "without the `transpose`"),
     ("18a", "jnp.minimum(32 * j, width - 32)", "32 * j", "out_of_bounds"),
     ("18a", "height - 4)", "height - 5)", "out_of_bounds|gap"),
     ("18b", "shared_ref[:128] = jnp.zeros(128)", "pass", "column 0.*got nan"),
     ("18b", ", 32, 64)", ", 32)", "row 0, column 64"),
-    ("18c", " * real_ref[...]", "", r"float32\[3, 200\]"),
-    ("18c", "jnp.sum(row) / width", "jnp.mean(row)", r"float32\[3, 200\]"),
+    ("18c", " * real_ref[...]", "", r"float32\[2, 200\]"),
+    ("18c", "jnp.sum(row) / width", "jnp.mean(row)", r"float32\[2, 200\]"),
+    ("18c", "jnp.sum(centred * centred) / width", "jnp.sum(row * row) / width - (jnp.sum(row) / width) ** 2", r"float32\[2, 10\]"),
+    ("18c", "real_ref[...]", "(jnp.arange(len(row)) < width)", "`jnp.arange` has no layout"),
     ("19a", '(lax.axis_index("i") + 1)', '(lax.axis_index("j") + 1)', "row 128"),
+    ("19a", 'lax.axis_index("i")', "pl.program_id(0)", "use `lax.axis_index`"),
     ("19a", " * (TILE // DEPTH)", "", "row 0"),
     ("19b", "wgmma(value, x_tile, v_tile)", "wgmma(value, x_tile, w_tile)", "row 0"),
     ("19b", "wgmma_wait(0)", "wgmma_wait(2)", "delay_release"),
+    ("19b", "(k, 0), transforms=SWIZZLED", "(k, 0)", "SwizzleTransform"),
+    ("19c", "lax.broadcast_in_dim(scale, total.shape, (0,))", "scale[:, None]", "drop `keepdims`"),
     ("19c", "/ n + 1e-6", "/ TILE + 1e-6", r"bfloat16\[150, 100\]"),
 ]  # fmt: skip
 
@@ -157,6 +163,17 @@ def logsumexp_kernel(x_ref, out_ref):
     most = x_ref[...].max(axis=1, keepdims=True)
     out_ref[...] = most + jnp.log(jnp.exp(x_ref[...] - most).sum(axis=1, keepdims=True))
 """, "reads 384 columns at a time"),
+    ("19b", """
+def gated_kernel(x_ref, w_ref, v_ref, out_ref, gate, value):
+    spec = partial(plgpu.BlockSpec, transforms=SWIZZLED)
+    specs = [spec((TILE, DEPTH), lambda k: (0, k)), spec((DEPTH, 64), lambda k: (k, 0))]
+    for total, ref in [(gate, w_ref), (value, v_ref)]:
+        def step(_, a, b):
+            plgpu.wgmma(total, a, b)
+            plgpu.wgmma_wait(0)
+        plgpu.emit_pipeline(step, grid=(x_ref.shape[1] // DEPTH,), in_specs=specs)(x_ref, ref)
+    out_ref[...] = jax.nn.silu(gate[...]) * value[...]
+""", "fetched twice"),
 ]  # fmt: skip
 
 
