@@ -23,8 +23,8 @@ def pallas_module(name: str) -> Any:
     return importlib.import_module(f"jax.experimental.pallas.{name}")
 
 
-def _define_mma() -> None:
-    """The interpreter hands `plgpu.mma` to XLA like any arithmetic, and XLA has no rule for it."""
+def teach_interpreters() -> None:
+    """An interpreter hands these Mosaic GPU operations to XLA, which has no rule for them."""
 
     def mma(total: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
         return total + jax.lax.dot(a, b, preferred_element_type=total.dtype)
@@ -32,12 +32,15 @@ def _define_mma() -> None:
     primitives = importlib.import_module("jax._src.pallas.mosaic_gpu.primitives")
     if hasattr(primitives, "mma_p"):
         mlir.register_lowering(primitives.mma_p, mlir.lower_fun(mma, False), platform="cpu")
+    if jax_is_before(0, 11):
+        cast = importlib.import_module("jax._src.pallas.mosaic_gpu.core").layout_cast_p
+        mlir.register_lowering(cast, lambda _, value, **layout: [value], platform="cpu")
 
 
 def gpu_interpreter(**options: Any) -> Any:
     """Parameters for Mosaic GPU's interpreter, which JAX 0.10 keeps private."""
     module = pallas_module("mosaic_gpu")
-    _define_mma()
+    teach_interpreters()
     if not hasattr(module, "InterpretGPUParams"):
         module = importlib.import_module("jax._src.pallas.mosaic_gpu.interpret.params")
     return module.InterpretGPUParams(**options)

@@ -51,7 +51,9 @@ def _require_kernels(what: str, compiled: Compiled, count: int, loads: int = 0) 
     found = len(compiled.kernels) + compiled.hlo.count('custom_call_target="tpu_custom_call"')
     require(found == count, f"{what} has {found} kernels, not {count}")
     for code in compiled.kernels:
-        require(not code.spilled_bytes and not code.barriers, f"{what} spills, or has a barrier")
+        require(not code.spilled_bytes, f"{what} spills")
+        # A kernel too short to load ahead may have no loop, and every kernel starts with a barrier.
+        require(not (loads and code.barriers), f"{what} has a barrier in its loop")
         require(code.loads_in_flight >= loads, f"{what} has {code.loads_in_flight} loads in flight")
 
 

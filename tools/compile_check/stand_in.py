@@ -61,6 +61,7 @@ def _interpreter(call: Call) -> Callable[..., Any]:
     """Mosaic GPU's own interpreter is slow, so it gets only what the plain one cannot take."""
     if "meshes" not in call.params:
         return jax.jit(functools.partial(call.bind, interpret=True, debug=False))
+    compat.teach_interpreters()
     try:
         return jax.jit(functools.partial(_as_pallas_call, call)).lower(*call.inputs).compile()
     except Exception:
