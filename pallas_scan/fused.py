@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
@@ -18,6 +19,8 @@ from pallas_scan.reverse_only import explained, reverse_only
 from pallas_scan.step import trace
 
 Carry = TypeVar("Carry")
+# On a CPU a long, narrow scan is mostly the cost of its loop, and XLA's own is often the cheaper.
+_LONG, _NARROW = 100, 128
 
 
 def fused_scan(
@@ -88,6 +91,9 @@ def fused_scan(
     except Refused as reason:
         plan = dispatch.without_kernel(plan, reason)
     if plan.backend is dispatch.XLA:
+        return plain()
+    left_to_us = plan.backend is dispatch.CPU and interpret is None and config is None
+    if left_to_us and steps >= _LONG and math.prod(layout.shape) < _NARROW:
         return plain()
     scan = derive.Scan(plan, step, len(starts), steps, bool(reverse))
     with explained():

@@ -71,8 +71,10 @@ class _Replay:
             return self(*jaxprs.called(equation), inputs)
         if name in _REWRITES:
             return [_REWRITES[name](*inputs)]
+        if name == "reshape":  # Under a mesh it names a sharding, which Mosaic GPU can refuse.
+            equation = equation.replace(params=equation.params | {"sharding": None})
         if name == "integer_pow" and equation.params["y"] < 0:  # As in a quotient's gradient.
-            return [1 / lax.integer_pow(*inputs, -equation.params["y"])]
+            return [1 / lax.integer_pow(inputs[0], -equation.params["y"])]
         if name in self.lacks:
             params = {key: v for key, v in equation.params.items() if key == "rounding_method"}
             wide = [jnp.asarray(value, jnp.float32) for value in inputs]

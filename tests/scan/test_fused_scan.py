@@ -299,6 +299,17 @@ def test_a_changed_number_is_seen_and_a_fresh_lambda_compiles_nothing(caplog):
         assert "Compiling" in caplog.text
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="is about the CPU's own path")
+@pytest.mark.parametrize(
+    ("shape", "interpret", "kernels"),
+    [((100, 127), None, 0), ((100, 127), True, 1), ((99, 127), None, 1), ((100, 128), None, 1)],
+)
+def test_a_cpu_leaves_a_long_narrow_scan_to_xla(shape, interpret, kernels):
+    f, args = recurrences(*shape)["gated"]
+    scan = functools.partial(fused_scan, interpret=interpret)
+    assert len(find_calls(functools.partial(f, scan), *args)) == kernels
+
+
 def test_forward_mode_points_to_xla():
     def total(w, backend):
         return fused_scan(lambda h, _: (w * h, None), jnp.ones(()), length=3, backend=backend)[0]
