@@ -104,6 +104,14 @@ def _first_rows(xs: Any) -> Any:
     return jax.tree.map(lambda x: x[0], xs)
 
 
+def _unit_axes(scan: derive.Scan, layout: Layout) -> tuple[int, ...]:
+    """The axes of size 1 to keep, from the end. A CPU would copy a result to give them back."""
+    shape = scan.step.outputs[-1].shape
+    if scan.plan.backend is not dispatch.CPU or tuple(n for n in shape if n > 1) != layout.shape:
+        return ()
+    return tuple(axis - len(shape) for axis, n in enumerate(shape) if n == 1)
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _fused(scan: derive.Scan, layout: Layout, arrays: list[jax.Array]) -> list[jax.Array]:
     lifted = [layout.lift(a, axes) for a, axes in zip(arrays, layout.inputs, strict=True)]
@@ -111,7 +119,9 @@ def _fused(scan: derive.Scan, layout: Layout, arrays: list[jax.Array]) -> list[j
         lifted[i] = lifted[i].astype(lanewise.container(lifted[i].dtype))
     for i in scan.carries:
         lifted[i] = jnp.broadcast_to(lifted[i], layout.shape)
-    results = derive.differentiable(scan, reverse_only(lifted))
+    units = _unit_axes(scan, layout)
+    results = derive.differentiable(scan, reverse_only([jnp.expand_dims(a, units) for a in lifted]))
+    results = [jnp.squeeze(a, units) for a in results]
     return [
         layout.lower(result, axes, like.shape).astype(like.dtype)
         for result, axes, like in zip(results, layout.outputs, scan.step.outputs, strict=True)

@@ -20,7 +20,7 @@ from steps import (
 )
 
 from pallas_lab import diagnose, lower_for
-from pallas_lab.analysis.launches import find_calls
+from pallas_lab.analysis.launches import find_calls, trace
 from pallas_scan import Config, dispatch, elementary, fused_scan
 
 BACKENDS = ["auto", "triton", "mosaic_gpu", "mosaic_tpu"]
@@ -307,7 +307,17 @@ def test_a_changed_number_is_seen_and_a_fresh_lambda_compiles_nothing(caplog):
 def test_a_cpu_leaves_a_long_narrow_scan_to_xla(shape, interpret, kernels):
     f, args = recurrences(*shape)["gated"]
     scan = functools.partial(fused_scan, interpret=interpret)
-    assert len(find_calls(functools.partial(f, scan), *args)) == kernels
+    assert len(trace(functools.partial(f, scan), *args)[1]) == kernels
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="is about the CPU's own path")
+@pytest.mark.parametrize("shape", [(50, 1, 128), (50, 128, 1), (50, 2, 1, 64)])
+def test_an_axis_of_one_costs_a_cpu_no_copy(shape):
+    gate, x, h0 = recurrences(50, 128)["gated"][1]
+    args = gate.reshape(shape), x.reshape(shape), h0.reshape(shape[1:])
+    compare(gated, fused_scan, *args)
+    compiled = jax.jit(functools.partial(gated, fused_scan)).lower(*args).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < args[0].nbytes / 2
 
 
 def test_forward_mode_points_to_xla():
