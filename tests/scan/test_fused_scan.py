@@ -27,6 +27,12 @@ BACKENDS = ["auto", "triton", "mosaic_gpu", "mosaic_tpu"]
 pytestmark = pytest.mark.filterwarnings("error:fused_scan is using")
 
 
+@pytest.fixture
+def on_the_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
 def on(backend):
     if backend != "auto" and (missing := dispatch.BACKENDS[backend].why_missing()):
         pytest.skip(missing)
@@ -299,7 +305,7 @@ def test_a_changed_number_is_seen_and_a_fresh_lambda_compiles_nothing(caplog):
         assert "Compiling" in caplog.text
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="is about the CPU's own path")
+@pytest.mark.usefixtures("on_the_cpu")
 @pytest.mark.parametrize(
     ("shape", "interpret", "kernels"),
     [((100, 127), None, 0), ((100, 127), True, 1), ((99, 127), None, 1), ((100, 128), None, 1)],
@@ -310,7 +316,7 @@ def test_a_cpu_leaves_a_long_narrow_scan_to_xla(shape, interpret, kernels):
     assert len(trace(functools.partial(f, scan), *args)[1]) == kernels
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="is about the CPU's own path")
+@pytest.mark.usefixtures("on_the_cpu")
 @pytest.mark.parametrize("shape", [(50, 1, 128), (50, 128, 1), (50, 2, 1, 64)])
 def test_an_axis_of_one_costs_a_cpu_no_copy(shape):
     gate, x, h0 = recurrences(50, 128)["gated"][1]
