@@ -22,7 +22,7 @@ extras: $(READY)
 
 # An accelerator serves one process at a time, also if an earlier command installed it.
 test: $(READY)
-	$(BIN)/python -m pytest --nbmake $(if $(JAX_EXTRA)$(wildcard $(VENV)/ready?*),,-n 2) $(ARGS)
+	$(BIN)/python -m pytest --nbmake $(if $(JAX_EXTRA)$(wildcard $(VENV)/ready?*),,-n 2 --dist worksteal) $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -83,6 +83,7 @@ class Call:
     operands: tuple[Operand, ...]
     first_ref: int = 0  # The body's arguments before this one are prefetched scalars.
     tables: tuple[Any, ...] | None = None  # Their values, if those are known.
+    discarded: tuple[int, ...] = ()  # The operands that are outputs which nothing uses.
 
     @property
     def has_blocks(self) -> bool:
@@ -295,7 +296,7 @@ def _mesh_kernel(equation: Any) -> Call:
     return Call(equation, name, body, tuple(mesh.shape.values()), axes, operands)
 
 
-def describe(equation: Any, inputs: Sequence[prefetch.Lazy]) -> Call:
+def describe(equation: Any, inputs: Sequence[prefetch.Lazy], used: Sequence[bool]) -> Call:
     if equation.primitive.name != "pallas_call":
         return _mesh_kernel(equation)
     call, layout = _pallas_call(equation), equation.params["grid_mapping"]
@@ -306,6 +307,7 @@ def describe(equation: Any, inputs: Sequence[prefetch.Lazy]) -> Call:
         call,
         grid=tuple(int(n) if isinstance(n, np.ndarray) else n for n in grid),
         tables=prefetch.values(inputs[computed : computed + layout.num_index_operands]),
+        discarded=tuple(i for i, u in enumerate(used, len(call.operands) - len(used)) if not u),
     )
 
 

@@ -41,16 +41,16 @@ def _item(outputs: Lazy, i: int) -> Any:
 
 def launches(
     jaxpr: Any, consts: Sequence[Any], args: Sequence[Lazy]
-) -> list[tuple[Any, list[Lazy]]]:
-    """Each kernel in a jaxpr, with a function for each of its inputs that computes it."""
-    found = []
+) -> list[tuple[Any, list[Lazy], list[bool]]]:
+    """Each kernel in a jaxpr, a function that computes each input, and which outputs are used."""
+    found, used = [], jaxprs.needed(jaxpr.eqns, jaxpr.outvars)[1]
 
     def literal(atom: jex.Literal) -> Lazy:
         return functools.partial(jnp.asarray, atom.val, getattr(atom.aval, "dtype", None))
 
     def apply(equation: Any, inputs: list[Lazy]) -> list[Lazy]:
         if is_launch(equation):
-            found.append((equation, inputs))
+            found.append((equation, inputs, [output in used for output in equation.outvars]))
         elif equation.primitive.name in jaxprs.CALLS:
             found.extend(launches(*jaxprs.called(equation), inputs))
         else:

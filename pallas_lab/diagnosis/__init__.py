@@ -55,7 +55,7 @@ def _launches(
     if device != mosaic_gpu_device:
         with contextlib.suppress(Exception), simulate(device):  # The error will come again.
             launches = trace(f, *args)[1]
-            if not any(gpu.is_mosaic(equation) for equation, _ in launches):
+            if not any(gpu.is_mosaic(equation) for equation, *_ in launches):
                 return launches
     with simulate(mosaic_gpu_device):
         return trace(f, *args)[1]

@@ -308,7 +308,9 @@ class Examination:
             return
         blocks = self.blocks[~self.astray]
         for pairs, why in zip(tpu_clashes(self.call, blocks), _CLASHES, strict=True):
-            if len(pairs):
+            if len(pairs) and self.index in self.call.discarded:
+                yield unanalysed(self.name, "it is an output that programs share as scratch memory")
+            elif len(pairs):
                 where = f"In {self.name}, the block `{blocks.region(pairs[0, 0])}`"
                 yield Finding(
                     "race", f"{where} goes to {self._who(blocks.program[pairs[0]])}. {why}"

@@ -177,7 +177,9 @@ def gated_kernel(x_ref, w_ref, v_ref, out_ref, gate, value):
 ]  # fmt: skip
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n[-1] == "c" else pytest.mark.once) for n in ALL]
+)
 def test_the_revealed_solution_passes_when_pasted_into_its_lesson(name):
     verdict = paste(name, revealed(name))
     assert verdict.status == "passed", verdict
@@ -190,8 +192,15 @@ def test_a_solution_passes_with_the_launch_that_the_tools_give_it(name):
     assert verdict.status == "passed", verdict
 
 
+def sampled(slip):
+    """By default, each exercise's first slip, and all for those that are easiest to fool."""
+    first = next(other for other in SLIPS if other[0] == slip[0])
+    always = slip is first or slip[0] in ("1a", "3b", "4c", "9c", "13c")
+    return pytest.param(*slip, marks=() if always else pytest.mark.full)
+
+
 @pytest.mark.once
-@pytest.mark.parametrize(("name", "right", "wrong", "told"), SLIPS)
+@pytest.mark.parametrize(("name", "right", "wrong", "told"), [sampled(slip) for slip in SLIPS])
 def test_a_slip_is_caught_and_located(name, right, wrong, told):
     solution = revealed(name)
     assert right in solution

@@ -25,7 +25,7 @@ def shapes(*shape, dtype=jnp.float32):
 
 def launches(f, *args):
     """(kernel, interpreted) for each launch."""
-    return [(describe(e, a).name, bool(e.params["interpret"])) for e, a in trace(f, *args)[1]]
+    return [(describe(*x).name, bool(x[0].params["interpret"])) for x in trace(f, *args)[1]]
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def on(backend):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
-    "seed", [*range(5), *(pytest.param(n, marks=pytest.mark.full) for n in range(5, 30))]
+    "seed", [*range(2), *(pytest.param(n, marks=pytest.mark.full) for n in range(2, 30))]
 )
 def test_random_steps(seed, backend):
     f, args = random_scan(seed + 30 * BACKENDS.index(backend))

@@ -190,8 +190,8 @@ def test_the_support_page_has_no_hole():
 
 
 @pytest.mark.once
-def test_the_default_holds_every_compilers_record_to_its_lesson():
-    chosen = command._chosen(command._parser().parse_args([]))
+def test_the_full_check_holds_every_compilers_record_to_its_lesson():
+    chosen = command._chosen(command._parser().parse_args(["--full"]))
     checked = {(row, name.removesuffix(rows.NO_TRITON)) for name in chosen for row in chosen[name]}
     for path in reports.RECORDS.glob("*.json"):
         if target := json.loads(path.read_text()).get("target"):

@@ -21,12 +21,12 @@ NO_TRITON = ", no Triton"
 COLUMNS = (*DEVICES, f"H100{NO_TRITON}")
 # One column for each route that a lesson can take. Before JAX 0.11, a T4 has no route.
 LESSON_COLUMNS = ("T4", "A100", f"H100{NO_TRITON}", "v5e")[jax_is_before(0, 11) :]
-# The rows of each column that are checked by default. They include every record's own target.
+# The rows of each column that are checked by default.
 DEFAULT = {
-    "T4": "",
-    "A100": "^(?!Lesson|Every)|Lesson (04|07|14|15|19)",
+    "T4": "^(?!Lesson 1[0256])",  # Lesson 10 is slow to emulate, and a T4 interprets the others.
+    "A100": "^(?!Lesson|Every|`diagnose)|Lesson (04|07|15)",
     "H100": "`indrnn`, mosaic_gpu",
-    f"H100{NO_TRITON}": "Lesson (08|12|18|19)",
+    f"H100{NO_TRITON}": "Lesson (12|18)",
     "v5e": "^(?!Lesson|Every)|Lesson (04|12|14)",
 }
 EMULATED, COMPILED = "native, emulated", "native, compiled"
