@@ -247,6 +247,8 @@ class _Walk:
             return None
         if name == "broadcasted_iota":
             return [lax.broadcasted_iota(params["dtype"], params["shape"], params["dimension"])]
+        if name == "broadcast_to":  # JAX 0.10 cannot batch Pallas's own.
+            return [jnp.broadcast_to(inputs[0], params["shape"])]
         if not is_plain_jax(equation):
             return None  # An operation that only a kernel compiler knows.
         return list(jaxprs.bind(equation, inputs))

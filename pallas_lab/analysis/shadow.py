@@ -194,16 +194,41 @@ def _deliver(touch: Touch, marks: Any, *, in_full: bool = False) -> None:
     ref[place] = jnp.where(marks == KNOWN, old, marks)
 
 
-def _indexed(ref: Any, touch: Touch) -> Any:
-    """The touched part of a Ref of this shape, as a Ref."""
+@dataclasses.dataclass(frozen=True)
+class _Part:
+    """Part of a Ref, with its axes in another order. JAX transposes Refs only in kernels."""
+
+    ref: Any
+    order: list[int]
+
+    def __getitem__(self, _: Any) -> Any:
+        return self.ref[...].transpose(self.order)
+
+    def __setitem__(self, _: Any, value: Any) -> None:
+        self.ref[...] = value.transpose(np.argsort(self.order))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.ref.shape[axis] for axis in self.order)
+
+
+def _indexed(ref: Any, touch: Touch) -> _Part:
+    """The touched part of a Ref of this shape."""
+    order = list(range(len(ref.shape)))
     for transform in without_layouts(touch.transforms):
         if hasattr(transform, "permutation"):
-            ref = ref.transpose(transform.permutation)
-        elif len(indices := getattr(transform, "indices", ())) == len(ref.shape):
-            ref = ref.at[jax.tree.map(_value, indices, is_leaf=lambda x: isinstance(x, Marked))]
+            order = [order[axis] for axis in transform.permutation]
+        elif len(indices := getattr(transform, "indices", ())) == len(order):
+            indices = jax.tree.map(_value, indices, is_leaf=lambda x: isinstance(x, Marked))
+            ref = ref.at[tuple(indices[i] for i in np.argsort(order))]
+            kept = [a for a, i in zip(order, indices, strict=True) if isinstance(i, pl.Slice)]
+            gathered = len(kept) != len(ref.shape)
+            if gathered and order != sorted(order):
+                raise CannotTell("a transposed Ref is gathered from")
+            order = list(range(len(ref.shape))) if gathered else [*map(sorted(kept).index, kept)]
         else:
             raise CannotTell("a Ref is reshaped or aliased")
-    return ref
+    return _Part(ref, order)
 
 
 class Shadow:
