@@ -297,7 +297,10 @@ class Examination:
     def tpu_race(self) -> Iterator[Finding]:
         if not self.operand.is_output:
             return
-        if not self.operand.is_copied:  # The kernel copies to it, by hand or by a pipeline.
+        clashes = list(self._block_clashes()) if self.operand.is_copied else []
+        yield from clashes
+        # Blocks do not tell all if the kernel does the copying, or an input has the same memory.
+        if not clashes and (not self.operand.is_copied or self.index in self.call.aliases):
             cores = self.call.programs[:, self.call.parallel_axes]
             _, first, which = np.unique(cores, axis=0, return_index=True, return_inverse=True)
             yield from self._race(
@@ -305,7 +308,8 @@ class Examination:
                 "They may run on two cores at once. Give each its own part, or mark the axis that "
                 'they differ on `"arbitrary"` in `dimension_semantics`.',
             )
-            return
+
+    def _block_clashes(self) -> Iterator[Finding]:
         blocks = self.blocks[~self.astray]
         for pairs, why in zip(tpu_clashes(self.call, blocks), _CLASHES, strict=True):
             if len(pairs) and self.index in self.call.discarded:
