@@ -39,7 +39,7 @@ lessons: $(READY)
 device-check: $(READY)
 	$(BIN)/python -m tools.device_check $(ARGS)
 
-compilers: $(COMPILERS)/ready
+compilers: $(COMPILERS)/ready $(COMPILERS)/ready-tpu
 
 compile-check: compilers
 	TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu $(COMPILERS)/bin/python -m tools.compile_check $(ARGS)
@@ -58,3 +58,7 @@ $(READY): $(VENV)/pyvenv.cfg requirements.txt
 $(COMPILERS)/ready: $(COMPILERS)/pyvenv.cfg requirements-compilers.txt
 	$(COMPILERS)/bin/python -m pip install -r requirements-compilers.txt
 	touch $@
+
+# The GPU compilers work without libtpu. If it does not install, the compile check reports that.
+$(COMPILERS)/ready-tpu: $(COMPILERS)/ready
+	-$(COMPILERS)/bin/python -m pip install -r requirements-compilers.txt "jax[tpu]" && touch $@

@@ -122,15 +122,23 @@ def _compilers_python() -> Path | None:
     return python if python.exists() and named != "" else None
 
 
-def obtain(record: str | None, *job: Any) -> tuple[dict[str, Any], str]:
+def _has_compiler(python: Path, target: str) -> bool:
+    """The GPU compilers can be installed without the TPU's."""
+    libtpu = python.parent.parent.glob("lib/*/site-packages/libtpu")
+    return DEVICES[target].kind != "tpu" or any(libtpu)
+
+
+def obtain(record: str | None, target: str, *job: Any) -> tuple[dict[str, Any], str]:
     """A job's record, live or stored, and the words that say which."""
-    if python := _compilers_python():
-        return compile_live(python, *job), "just now"
+    python = _compilers_python()
+    if python and _has_compiler(python, target):
+        return compile_live(python, target, *job), "just now"
     path = RECORDS / f"{record}.json"
     if record is None or not path.exists():
         raise RuntimeError(
             "This needs the real compilers, and there is no record of it. "
-            "On Linux, `make compilers` installs them."
+            + (f"{python.parent.parent} lacks libtpu, the TPU's compiler. " if python else "")
+            + "On Linux, `make compilers` installs them."
         )
     return json.loads(path.read_text()), "from a record of this lesson's code as it was shipped"
 

@@ -49,6 +49,20 @@ def test_compilers_are_found_next_to_the_environment(monkeypatch, tmp_path):
         reports._compilers_python()
 
 
+def test_without_libtpu_a_gpu_is_compiled_live_and_a_tpu_is_read_from_its_record(
+    monkeypatch, tmp_path
+):
+    (tmp_path / "bin/python").mkdir(parents=True)
+    monkeypatch.setenv(reports.ENVIRONMENT, str(tmp_path))
+    monkeypatch.setattr(reports, "compile_live", lambda python, target: {"target": target})
+    assert reports.obtain("07-opaque", "A100") == ({"target": "A100"}, "just now")
+    assert "from a record" in reports.obtain("12-vmem", "v5e")[1]
+    with pytest.raises(RuntimeError, match="lacks libtpu"):
+        reports.obtain(None, "v5e")
+    (tmp_path / "lib/python3.13/site-packages/libtpu").mkdir(parents=True)
+    assert reports.obtain("12-vmem", "v5e") == ({"target": "v5e"}, "just now")
+
+
 @pytest.mark.parametrize(
     ("body", "loads", "bits"),
     [

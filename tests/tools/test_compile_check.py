@@ -207,3 +207,32 @@ def test_bad_flags_are_explained(flags, message, capsys):
     with pytest.raises(SystemExit):
         command.main(flags.split())
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("libtpu", "flags", "cell", "status", "verdict"),
+    [
+        (True, [], "agrees", 0, "Passed with"),
+        (True, ["--libtpu-optional"], "agrees", 0, "Passed with"),
+        (False, [], "agrees", 1, "Failed with"),
+        (False, ["--libtpu-optional"], "agrees", 0, "Passed for GPUs only"),
+        (False, ["--libtpu-optional"], support.FAILED, 1, "Failed with"),
+    ],
+)
+def test_a_missing_tpu_compiler_is_never_passed_over_in_silence(
+    libtpu, flags, cell, status, verdict, monkeypatch, capsys
+):
+    checked = set()
+
+    def check(name, chosen, update):
+        checked.add(name)
+        return {(row, name): cell for row in chosen}
+
+    monkeypatch.setattr(command, "find_spec", lambda name: libtpu)
+    monkeypatch.setattr(command, "_in_a_child", check)
+    assert command.main(["--targets", "T4", "v5e", "--rows", "diagnose", *flags]) == status
+    printed = capsys.readouterr().out
+    assert printed.splitlines()[-1].startswith(verdict)
+    assert checked == ({"T4", "v5e"} if libtpu else {"T4"})
+    assert ("nothing is checked for v5e" in printed) == (not libtpu)

@@ -11,6 +11,7 @@ import os
 import re
 import traceback
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from importlib.util import find_spec
 
 import jax
 
@@ -74,6 +75,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--rows", default="", help="only those that match this regular expression")
     add("--update", action="store_true", help="rewrite these cells of docs/support.md, and records")
     add("--processes", type=int, default=2, help="how many run at once (default: 2)")
+    add("--libtpu-optional", action="store_true", help="without libtpu, judge by the GPUs alone")
     add("--child", help=argparse.SUPPRESS)
     return parser
 
@@ -90,6 +92,13 @@ def _chosen(options: argparse.Namespace) -> dict[str, list[str]]:
     }
 
 
+def _without_compiler(chosen: dict[str, list[str]]) -> list[str]:
+    """The chosen columns that cannot be checked here. This finds libtpu without loading it."""
+    if find_spec("libtpu"):
+        return []
+    return [name for name, rows in chosen.items() if rows and Column(name).device.kind == "tpu"]
+
+
 def main(arguments: list[str] | None = None) -> int:
     parser = _parser()
     options = parser.parse_args(arguments)
@@ -102,11 +111,16 @@ def main(arguments: list[str] | None = None) -> int:
         chosen = _chosen(options)
     except re.error as error:
         parser.error(f"--rows {options.rows!r} is not a regular expression: {error}")
+    unchecked = _without_compiler(chosen)
+    missing = f"libtpu is not installed, so nothing is checked for {' or '.join(unchecked)}."
     jobs = [
         (name, rows[i : i + _ROWS_A_PROCESS])
         for name, rows in chosen.items()
+        if name not in unchecked
         for i in range(0, len(rows), _ROWS_A_PROCESS)
     ]
+    if not jobs and unchecked:
+        parser.error(missing)
     if not jobs:
         parser.error(f"nothing to check. The rows are {ROWS}, and --targets goes with --rows.")
     problems = []
@@ -117,9 +131,14 @@ def main(arguments: list[str] | None = None) -> int:
             problems += [f"{row} failed on {name}." for row, name in failed]
             stale = support.hold(SUPPORT, jax.__version__, found, TABLES, update=options.update)
             problems += [f"{line} Run this again with --update." for line in stale]
-    verdict = "Failed" if problems else "Passed"
+    verdict = "Passed"
+    if unchecked:
+        print(missing)
+        verdict = "Passed for GPUs only" if options.libtpu_optional else "Failed"
+    if problems:
+        verdict = "Failed"
     minutes = _cpu_seconds() / 60
     print(
         *problems, f"{verdict} with JAX {jax.__version__}, in {minutes:.1f} core-minutes.", sep="\n"
     )
-    return int(bool(problems))
+    return int(verdict == "Failed")
