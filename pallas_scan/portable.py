@@ -40,6 +40,15 @@ def _polynomial(x: Any, *coefficients: Any) -> jax.Array:
     return series(x, coefficients)
 
 
+def _whole_power(x: Any, n: int) -> jax.Array:
+    """Mosaic GPU takes powers from 2 up, and gradients make lower ones."""
+    if n < 0:
+        return 1 / _whole_power(x, -n)
+    if n == 0:
+        return jnp.ones_like(x)
+    return x if n == 1 else lax.integer_pow(x, n)
+
+
 def _same(x: jax.Array) -> jax.Array:
     return x
 
@@ -73,8 +82,8 @@ class _Replay:
             return [_REWRITES[name](*inputs)]
         if name == "reshape":  # Under a mesh it names a sharding, which Mosaic GPU can refuse.
             equation = equation.replace(params=equation.params | {"sharding": None})
-        if name == "integer_pow" and equation.params["y"] < 0:  # As in a quotient's gradient.
-            return [1 / lax.integer_pow(inputs[0], -equation.params["y"])]
+        if name == "integer_pow":
+            return [_whole_power(inputs[0], equation.params["y"])]
         if name in self.lacks:
             params = {key: v for key, v in equation.params.items() if key == "rounding_method"}
             wide = [jnp.asarray(value, jnp.float32) for value in inputs]

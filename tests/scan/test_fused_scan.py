@@ -260,6 +260,21 @@ def test_an_operation_that_a_back_end_lacks_is_never_a_raw_error(target, backend
         lower_for(target, functools.partial(f, on(backend)), x)
 
 
+@pytest.mark.parametrize("power", range(-2, 3))
+def test_every_whole_power_is_right_and_becomes_a_kernel(power):
+    def f(scan, x):
+        def step(h, row):
+            return (h / 2 + lax.integer_pow(row, power),) * 2
+
+        return scan(step, x[0], x)[1]
+
+    x = 1 + jnp.abs(normal(0, (3, 128))[0])
+    compare(f, fused_scan, x)
+    gradient = jax.value_and_grad(lambda x: f(fused_scan, x).sum())
+    for target in ("A100", "H100", "v5e"):
+        assert lower_for(target, gradient, x).as_text().count("stablehlo.custom_call") == 2
+
+
 @pytest.mark.parametrize("name", elementary.FUNCTIONS)
 def test_rewritten_functions_are_accurate(name):
     sizes = np.geomspace(1e-12, 9, 4000)
