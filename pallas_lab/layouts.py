@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from jax.interpreters import mlir
 from matplotlib import colors
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
@@ -38,7 +39,8 @@ def holders(layout: Any, shape: tuple[int, ...]) -> np.ndarray:
     This reads the compiler's own description of the layout. Where several threads hold
     copies of an element, it gives the first.
     """
-    described = layout.to_mgpu()
+    with mlir.make_ir_context():  # JAX 0.11.1 needs one for a layout that has a dtype.
+        described = layout.to_mgpu()
     if hasattr(described, "vec_size"):
         if described.shape != shape:
             raise ValueError(f"This layout is for shape {described.shape}, not {shape}.")

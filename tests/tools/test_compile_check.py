@@ -190,6 +190,7 @@ def test_the_support_page_has_no_hole():
 
 
 @pytest.mark.once
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="the records are of a newer JAX")
 def test_the_full_check_holds_every_compilers_record_to_its_lesson():
     chosen = command._chosen(command._parser().parse_args(["--full"]))
     checked = {(row, name.removesuffix(rows.NO_TRITON)) for name in chosen for row in chosen[name]}
