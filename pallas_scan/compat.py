@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -23,6 +24,25 @@ def pallas_module(name: str) -> Any:
     return importlib.import_module(f"jax.experimental.pallas.{name}")
 
 
+@functools.cache
+def _interpret_as_a_read(load: Any) -> None:
+    """`plgpu.load` is `ref[...]` with a layout, which JAX 0.11.1's interpreter does not know."""
+    get = importlib.import_module("jax._src.state.primitives").get_p
+    module = importlib.import_module("jax._src.pallas.mosaic_gpu.interpret.jaxpr_interpret")
+    original = module.JaxprInterpreter.interpret
+
+    def interpret(self: Any, jaxpr: Any, *args: Any) -> Any:
+        equations = [
+            e.replace(primitive=get, params={"tree": e.params["tree"]})
+            if e.primitive is load
+            else e
+            for e in jaxpr.eqns
+        ]
+        return original(self, jaxpr.replace(eqns=equations), *args)
+
+    module.JaxprInterpreter.interpret = interpret
+
+
 def teach_interpreters() -> None:
     """An interpreter hands these Mosaic GPU operations to XLA, which has no rule for them."""
 
@@ -32,7 +52,9 @@ def teach_interpreters() -> None:
     primitives = importlib.import_module("jax._src.pallas.mosaic_gpu.primitives")
     if hasattr(primitives, "mma_p"):
         mlir.register_lowering(primitives.mma_p, mlir.lower_fun(mma, False), platform="cpu")
-    if jax_is_before(0, 11):
+    if hasattr(primitives, "mma_p") and jax_is_before(0, 11, 2):
+        _interpret_as_a_read(primitives.load_p)
+    if jax_is_before(0, 11, 2):
         cast = importlib.import_module("jax._src.pallas.mosaic_gpu.core").layout_cast_p
         mlir.register_lowering(cast, lambda _, value, **layout: [value], platform="cpu")
 
