@@ -8,7 +8,7 @@ extensions = ["myst_nb"]
 html_theme = "sphinx_book_theme"
 html_theme_options = {"use_download_button": True, "home_page_in_toc": True}
 root_doc = "README"
-include_patterns = ["README.md", "CHANGELOG.md", "docs/*.md", "notebooks/*.ipynb"]
+include_patterns = ["*.md", "docs/*.md", "notebooks/*.ipynb", "pallas_lab/exercises/*.md"]
 exclude_patterns = [".*"]
 
 nb_execution_mode = "off"
@@ -23,6 +23,7 @@ _CONTENTS = """
 :hidden:
 
 notebooks/*
+pallas_lab/exercises/solutions
 ```
 
 ```{toctree}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import importlib.util
 import re
-import runpy
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -27,7 +27,7 @@ from pallas_lab.diagnosis.triton import NO_LAUNCH
 from pallas_lab.exercises import advice
 from pallas_lab.exercises.exercise import Exercise
 from pallas_lab.exercises.outside import why_not_a_kernel
-from pallas_lab.exercises.source import without_annotations
+from pallas_lab.exercises.solutions import fails_too, solution
 from pallas_lab.show import display, viewer
 from pallas_scan.children import ChildFailed
 from pallas_scan.compat import UnknownJax, jax_is_unknown, pallas_module, triton_by_default
@@ -67,11 +67,8 @@ class Verdict:
 
 
 def of_lesson(number: int) -> dict[str, Exercise]:
-    """A lesson's exercises, made afresh, since some of them depend on the device."""
     name = f"{__name__}.lesson{number:02}"
-    if not importlib.util.find_spec(name):
-        return {}
-    return dict(runpy.run_module(name, run_name=name)["EXERCISES"])
+    return importlib.import_module(name).EXERCISES if importlib.util.find_spec(name) else {}
 
 
 def _find(name: str) -> Exercise:
@@ -221,9 +218,10 @@ def check(name: str, f: Callable[..., Any]) -> Verdict:
     try:
         exercise = _find(name)
         verdict = _judge(name, exercise, f)
-        in_doubt = verdict.status == "failed" and jax_is_unknown()
-        if in_doubt and _judge(name, exercise, exercise.solution).status == "failed":
-            raise UnknownJax("the course's own solution fails this check too")
+        if verdict.status == "failed" and jax_is_unknown():
+            lesson = sys._getframe(1).f_globals
+            if fails_too(name, lesson, lambda: _judge(name, exercise, f).status):
+                raise UnknownJax("the course's own solution fails this check too")
     except UnknownJax as error:
         return Verdict("unchecked", f"**Exercise {name} could not be checked.** {error}")
     return verdict
@@ -285,5 +283,5 @@ def _why_wrong_when_emulated(exercise: Exercise, card: str, f: Any, cases: Any) 
 
 def reveal(name: str) -> None:
     """Show a solution, ready to paste over the function of the same name in the exercise."""
-    exercise = _find(name)
-    display.show_code(without_annotations(exercise.shown or exercise.solution))
+    _find(name)
+    display.show_code(solution(name))

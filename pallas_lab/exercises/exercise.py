@@ -1,4 +1,4 @@
-"""What an exercise consists of."""
+"""What the check of an exercise consists of. Its solution is in `solutions.md`."""
 
 from __future__ import annotations
 
@@ -8,16 +8,13 @@ from typing import Any, Literal
 
 import jax
 import numpy as np
-from jax.experimental import pallas as pl
 
-from pallas_lab import launcher as lab
 from pallas_lab.diagnosis.analysis.footprint import follow
 from pallas_lab.diagnosis.analysis.launches import Call
 from pallas_lab.measure.reference import example
 from pallas_scan import jaxprs
 from pallas_scan.compat import jax_is_before
 
-Ref = Any
 # Ways to move values about. They are free outside a kernel, unless the moving is the task.
 REORDERINGS = (
     "concatenate", "dynamic_slice", "dynamic_update_slice", "gather", "rev", "scatter", "select_n",
@@ -27,7 +24,6 @@ REORDERINGS = (
 
 @dataclasses.dataclass(frozen=True)
 class Exercise:
-    solution: Callable[..., Any]
     expected: Callable[..., np.ndarray]  # In NumPy, from the same arguments.
     cases: Callable[[], list[tuple[Any, ...]]]  # The simplest first.
     axes: tuple[str, ...] = ("row", "column")  # What to call the axes of the result.
@@ -43,7 +39,6 @@ class Exercise:
     # Likely causes of wrong values, each with a test of the result and the arguments.
     causes: Mapping[str, Callable[..., bool]] = dataclasses.field(default_factory=dict)
     examine: Callable[[Any], str | None] = lambda f: None  # Finds a cause in a wrong answer itself.
-    shown: Callable[..., Any] | None = None  # What to reveal, if the reader writes only a part.
 
 
 def product_tolerance() -> float:
@@ -61,19 +56,8 @@ def normal(*shapes: tuple[int, ...]) -> tuple[np.ndarray, ...]:
     return tuple(rng.standard_normal(shape, np.float32) for shape in shapes)
 
 
-def by_columns(kernel: Callable[..., None], *arrays: Any, out_steps: int = 0) -> jax.Array:
-    """The launch for a reader who writes only the body: 128 channels through all of time."""
-    x, *others = (a[None, :] if a.ndim == 1 else a for a in arrays)
-    out_shape = jax.ShapeDtypeStruct((out_steps or len(x), x.shape[1]), x.dtype)
-    heights = (len(x), *map(len, others), out_shape.shape[0])
-    *in_specs, out_spec = (pl.BlockSpec((n, 128), lambda j: (0, j)) for n in heights)
-    return lab.pallas_call(
-        kernel,
-        out_shape,
-        grid=(x.shape[1] // 128,),
-        in_specs=in_specs,
-        out_specs=out_spec,
-    )(x, *others)
+def exact_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return a.astype(np.float64) @ b.astype(np.float64)
 
 
 def has_blocks(*block: int) -> Callable[[Call], str | None]:

@@ -1,48 +1,14 @@
-"""Solutions and checks for lesson 17."""
+"""The checks for lesson 17."""
 
 from __future__ import annotations
 
 import functools
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from pallas_lab.exercises.exercise import Exercise, normal, product_tolerance, sequences
 from pallas_lab.measure.reference import example, indrnn_reference
-from pallas_scan import fused_scan
-
-
-def moving_average(x: Array, decay: Array) -> Array:
-    def step(h: Array, row: Array) -> tuple[Array, Array]:
-        h = decay * h + (1 - decay) * row
-        return h, h
-
-    return fused_scan(step, x[0], x)[1]
-
-
-def advantages(rewards: Array, values: Array, discounts: Array) -> Array:
-    def step(following: tuple[Array, Array], row: Any) -> Any:
-        next_advantage, next_value = following
-        reward, value, discount = row
-        advantage = reward + discount * (next_value + 0.95 * next_advantage) - value
-        return (advantage, value), advantage
-
-    zero = jnp.zeros(rewards.shape[1:])
-    return fused_scan(step, (zero, zero), (rewards, values, discounts), reverse=True)[1]
-
-
-def layer(x: Array, w: Array, u: Array) -> Array:
-    def step(h: Array, row: Array) -> tuple[Array, Array]:
-        h = jnp.tanh(row + u * h)
-        return h, h
-
-    def one_sequence(rows: Array) -> Array:
-        return fused_scan(step, jnp.zeros(len(u)), rows)[1]
-
-    return jax.vmap(one_sequence)(x @ w)
 
 
 def _advantages(rewards: np.ndarray, values: np.ndarray, discounts: np.ndarray) -> np.ndarray:
@@ -66,13 +32,11 @@ def _layers() -> list[tuple[Any, ...]]:
 _Scan = functools.partial(Exercise, axes=("time step", "channel"), computes_outside=True)
 EXERCISES = {
     "17a": _Scan(
-        moving_average,
         lambda x, decay: indrnn_reference((1 - decay) * x, decay, x[0], lambda z: z),
         sequences((3, 128), (21, 300)),
     ),
-    "17b": _Scan(advantages, _advantages, _episodes, avoids=("concatenate", "pad", "scatter")),
+    "17b": _Scan(_advantages, _episodes, avoids=("concatenate", "pad", "scatter")),
     "17c": _Scan(
-        layer,
         lambda x, w, u: indrnn_reference(x.astype(np.float64) @ w, u, activation=np.tanh),
         _layers,
         axes=("sequence", "time step", "channel"),

@@ -1,138 +1,17 @@
-"""Solutions and checks for lesson 20."""
+"""The checks for lesson 20."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-import pallas_lab as lab
-from pallas_lab.exercises.exercise import Exercise, Ref, equals, normal, uses_tensor_cores
-from pallas_lab.flash.kernels import row_max
-from pallas_lab.flash.masks import start
-from pallas_lab.tensor_cores import layout, load
+from pallas_lab.exercises.exercise import Exercise, equals, normal, uses_tensor_cores
 from pallas_scan.compat import jax_is_before
 
-BLOCK, HALF = 64, jnp.float16
-ACC, LHS, RHS = map(layout, ("ACC", "LHS", "RHS"))
-CHUNKS = plgpu.Layout.SMEM_GMEM_COPY((BLOCK, BLOCK), HALF, swizzle=128)
-SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
-
-
-def fetch(tile: Ref, ref: Ref) -> Ref:
-    tile[...] = load(ref, CHUNKS, optimized=False)
-    return tile
-
-
-def put(ref: Ref, total: Array, tile: Ref) -> None:
-    tile[...] = total.astype(HALF)
-    ref[...] = load(tile, CHUNKS, optimized=False)
-
-
-def zeros() -> Array:
-    return plgpu.layout_cast(jnp.zeros((BLOCK, BLOCK)), ACC)
-
-
-def spread(numbers: Array) -> Array:
-    return plgpu.layout_cast(lax.broadcast_in_dim(numbers, (BLOCK, BLOCK), (0,)), ACC)
-
-
-def rows(ref: Ref, block: Array) -> Ref:
-    return ref.at[pl.ds(start(block, ref.shape[0]), BLOCK)]
-
-
-def positions(i: Array, j: Any, length: int) -> tuple[Array, Array]:
-    down, across = (plgpu.broadcasted_iota(jnp.int32, (64, 64), n, layout=ACC) for n in (0, 1))
-    return start(i, length) + down, start(j, length) + across
-
-
-def scores_of(q: Array, k_ref: Ref, tile: Ref) -> Array:
-    return lab.mma(zeros(), q, load(fetch(tile, k_ref), RHS, transposed=True)) / 8
-
-
-def add_values(mixed: Array, weights: Array, v_ref: Ref, tile: Ref) -> Array:
-    tile[...] = weights.astype(HALF)
-    return lab.mma(mixed, load(tile, LHS), load(fetch(tile, v_ref), RHS))
-
-
-def launch(kernel: Callable[..., None], out_type: Any, grid: tuple[int, ...], *args: Any) -> Array:
-    device, names = lab.current_device(), ("a", "b", "c")[: len(grid)]
-    call = plgpu.kernel(
-        lambda *refs: kernel(*map(lax.axis_index, names), *refs),
-        out_type=out_type,
-        grid=grid,
-        grid_names=names,
-        scratch_types=[plgpu.SMEM((BLOCK, BLOCK), HALF, transforms=SWIZZLED)],
-        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
-        **device.mosaic_gpu_options(needs_mma=True, quiet=True),
-    )
-    with device.for_mosaic_gpu(needs_mma=True):
-        return call(*args)
-
-
-def per_head(kernel: Callable[..., None], q: Array, k: Array, v: Array) -> Array:
-    def body(b: Array, h: Array, i: Array, *refs: Ref) -> None:
-        kernel(i, *(ref.at[b, :, h] for ref in refs[:4]), refs[4])
-
-    grid = (len(q), q.shape[2], pl.cdiv(q.shape[1], BLOCK))
-    return launch(body, jax.ShapeDtypeStruct(q.shape, HALF), grid, q, k, v)
-
-
-def with_distance(scores: Array, query: Array, key: Array) -> Array:
-    return jnp.where(key <= query, scores - 0.125 * (query - key).astype(jnp.float32), -jnp.inf)
-
-
-def _biased_kernel(i: Array, q_ref: Ref, k_ref: Ref, v_ref: Ref, out_ref: Ref, tile: Ref) -> None:
-    q = load(fetch(tile, rows(q_ref, i)), LHS)
-
-    def step(j: Array, state: Any) -> Any:
-        (most, total, mixed), (query, key) = state, positions(i, j, q_ref.shape[0])
-        scores = with_distance(scores_of(q, rows(k_ref, j), tile), query, key)
-        scores = jnp.where(key >= BLOCK * j, scores, -jnp.inf)
-        top = row_max(scores)
-        top = jnp.where(top > most, top, most)
-        shrink, weights = jnp.exp(most - top), jnp.exp(scores - spread(top))
-        mixed = add_values(spread(shrink) * mixed, weights, rows(v_ref, j), tile)
-        return top, shrink * total + weights.sum(axis=1), mixed
-
-    none = zeros().sum(axis=1)
-    _, total, mixed = lax.fori_loop(0, i + 1, step, (none - 1e30, none, zeros()))
-    put(rows(out_ref, i), mixed * spread(1 / total), tile)
-
-
-def relu_kernel(i: Array, q_ref: Ref, k_ref: Ref, v_ref: Ref, out_ref: Ref, tile: Ref) -> None:
-    length, q = q_ref.shape[0], load(fetch(tile, rows(q_ref, i)), LHS)
-
-    def step(j: Array, mixed: Array) -> Array:
-        scores, (_, key) = scores_of(q, rows(k_ref, j), tile), positions(i, j, length)
-        weights = jnp.where((scores > 0) & (key >= BLOCK * j), scores, 0.0)
-        return add_values(mixed, weights, rows(v_ref, j), tile)
-
-    put(rows(out_ref, i), lax.fori_loop(0, pl.cdiv(length, BLOCK), step, zeros()) / length, tile)
-
-
-def grouped(x: Array, w: Array, sizes: Array) -> Array:
-    def kernel(i: Array, *refs: Ref) -> None:
-        edges_ref, first_ref, last_ref, x_ref, w_ref, out_ref, tile = refs
-        left, (row, _) = load(fetch(tile, rows(x_ref, i)), LHS), positions(i, 0, len(x))
-
-        def visit(group: Array, out: Array) -> Array:
-            product = lab.mma(zeros(), left, load(fetch(tile, w_ref.at[group]), RHS))
-            return jnp.where(row >= edges_ref[group], product, out)  # Later groups replace theirs.
-
-        put(rows(out_ref, i), lax.fori_loop(first_ref[i], last_ref[i] + 1, visit, zeros()), tile)
-
-    ends, tops = jnp.cumsum(sizes), jnp.arange(0, len(x), BLOCK)
-    first, last = (jnp.searchsorted(ends, row, side="right") for row in (tops, tops + BLOCK - 1))
-    like_x = jax.ShapeDtypeStruct(x.shape, HALF)
-    return launch(kernel, like_x, (len(tops),), ends - sizes, first, last, x, w)
+BLOCK = 64
 
 
 def _scores(q: np.ndarray, k: np.ndarray) -> np.ndarray:
@@ -197,19 +76,15 @@ _on_a_t4 = partial(
 _AXES = ("sequence", "position", "head", "channel")
 EXERCISES = {
     "20a": _on_a_t4(
-        partial(per_head, _biased_kernel),
         _biased,
         _heads,
         _AXES,
         examine=_examine_the_scores,
-        shown=with_distance,
     ),
     "20b": _on_a_t4(
-        partial(per_head, relu_kernel),
         _relu,
         _heads,
         _AXES,
-        shown=relu_kernel,
         causes={
             "The last block's keys overlap and count twice. Hide those before `BLOCK * j`.": equals(
                 _counted_twice
@@ -226,7 +101,6 @@ EXERCISES = {
         },
     ),
     "20c": _on_a_t4(
-        grouped,
         _grouped,
         _groups,
         avoids=("gather",),

@@ -29,6 +29,7 @@ from pallas_lab.measure.timing import TOLERANCE, Race
 from pallas_lab.show import display
 from pallas_scan import jaxprs
 from tests.cards.stand_in import Tally, host_with
+from tests.lab.exercises.pasting import revealed, with_answer
 from tools.cells import code_cells, run_cell
 from tools.records import made_afresh
 
@@ -81,23 +82,33 @@ def _offstage(card: str, remake: bool) -> Iterator[None]:
         yield
 
 
-def _solve(lesson: int) -> list[str]:
-    """Check every solution on its cases, and return the exercises in which one is interpreted."""
-    interpreted = set()
-    for name, exercise in exercises.of_lesson(lesson).items():
-        for args in exercise.cases():
-            np.testing.assert_allclose(
-                np.asarray(exercise.solution(*args), np.float64),
-                exercise.expected(*args),
-                rtol=exercise.tolerance,
-                atol=exercise.tolerance,
-                err_msg=f"The solution of exercise {name} is wrong.",
-            )
-            traced = jax.make_jaxpr(functools.partial(exercise.solution, *args))()
-            launches = list(launches_on_accelerator(jaxprs.opened(traced)[0]))
-            if not launches or any(launch.params["interpret"] for launch in launches):
-                interpreted.add(name)
-    return sorted(interpreted)
+def _is_native(name: str, f: Callable[..., Any]) -> bool:
+    """In place of `lab.check`: hold `f` to the exercise's cases, as the card would run it."""
+    exercise, native = exercises.of_lesson(int(name[:-1]))[name], True
+    for args in exercise.cases():
+        np.testing.assert_allclose(
+            np.asarray(f(*args), np.float64),
+            exercise.expected(*args),
+            rtol=exercise.tolerance,
+            atol=exercise.tolerance,
+            err_msg=f"The solution of exercise {name} is wrong.",
+        )
+        traced = jax.make_jaxpr(functools.partial(f, *args))()
+        launches = list(launches_on_accelerator(jaxprs.opened(traced)[0]))
+        native &= bool(launches) and not any(launch.params["interpret"] for launch in launches)
+    return native
+
+
+def _solve(lesson: Path, scope: dict[str, Any]) -> list[str]:
+    """Paste each solution into its cell, and return the exercises in which one is interpreted."""
+    interpreted = []
+    for name in exercises.of_lesson(int(lesson.name[:2])):
+        (cell,) = (c for c in code_cells(lesson).values() if f'lab.check("{name}"' in c)
+        with mock.patch.object(pallas_lab, "check", _is_native):
+            run_cell(f"exercise {name}", with_answer(cell, revealed(name)), scope, lesson.parent)
+        if not scope["verdict"]:
+            interpreted.append(name)
+    return interpreted
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,4 +126,4 @@ def rehearse(lesson: Path, card: str, *, remake: bool) -> Rehearsal:
         for name, source in code_cells(lesson).items():
             if name not in skipped:
                 run_cell(name, source, scope, lesson.parent)
-        return Rehearsal(tally.compiled, tally, _solve(int(lesson.name[:2])))
+        return Rehearsal(tally.compiled, tally, _solve(lesson, scope))

@@ -5,6 +5,8 @@ import contextlib
 import io
 import symtable
 
+import jax
+
 import pallas_lab as lab
 from tools import lessons
 from tools.cells import code_cells, run_cell
@@ -39,17 +41,35 @@ def needed_by(cell, earlier):
     return "\n".join(map(ast.unparse, reversed(kept)))
 
 
-def paste(name, answer):
-    """The verdict of the exercise's own cell, with `answer` over the function of that name."""
+def with_answer(cell, answer):
+    """An exercise's cell, with `answer` over the function of that name. It sets `verdict`."""
+    *statements, check = ast.parse(cell).body
+    (stub,) = (s for s in statements if getattr(s, "name", "") == ast.parse(answer).body[0].name)
+    lines = cell.splitlines()
+    lines[check.lineno - 1] = f"verdict = {lines[check.lineno - 1]}"
+    lines[stub.lineno - 1 : stub.end_lineno] = answer.strip().splitlines()
+    return "\n".join(lines)
+
+
+def after_pasting(name, answer):
+    """The lesson's names, once the exercise's own cell has run with `answer` in it."""
     (lesson,) = (path for path in lessons() if int(path.name[:2]) == int(name[:-1]))
     _, *cells = code_cells(lesson).values()
     (at,) = (i for i, cell in enumerate(cells) if f'lab.check("{name}"' in cell)
-    *statements, check = ast.parse(cells[at]).body
-    (stub,) = (s for s in statements if getattr(s, "name", "") == ast.parse(answer).body[0].name)
-    lines = cells[at].splitlines()
-    lines[check.lineno - 1] = f"verdict = {lines[check.lineno - 1]}"
-    lines[stub.lineno - 1 : stub.end_lineno] = answer.strip().splitlines()
-    cell, scope = "\n".join(lines), {"__name__": "__main__"}
+    cell, scope = with_answer(cells[at], answer), {"__name__": "__main__"}
     run_cell("lesson", needed_by(cell, cells[:at]), scope, lesson.parent)
     run_cell(f"exercise {name}", cell, scope, lesson.parent)
-    return scope["verdict"]
+    return scope
+
+
+def paste(name, answer):
+    return after_pasting(name, answer)["verdict"]
+
+
+def multiply_add(x, y):
+    """A right answer to exercise 1a, for tests of the checker itself."""
+
+    def kernel(x_ref, y_ref, out_ref):
+        out_ref[...] = x_ref[...] * y_ref[...] + 1
+
+    return lab.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype))(x, y)

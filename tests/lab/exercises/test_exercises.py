@@ -10,10 +10,12 @@ import pytest
 
 import pallas_lab as lab
 from pallas_lab import exercises
-from tests.lab.exercises.pasting import paste, revealed
+from pallas_lab.exercises import solutions
+from tests.lab.exercises.pasting import multiply_add, paste, revealed
 from tools import lessons
 
 ALL = {name: e for path in lessons() for name, e in exercises.of_lesson(int(path.name[:2])).items()}
+SOLUTIONS = solutions.PAGE.read_text("utf-8").splitlines()
 
 # (exercise, what the solution says, what a reader might write, what they must be told)
 SLIPS = [
@@ -223,13 +225,6 @@ def test_the_revealed_solution_passes_when_pasted_into_its_lesson(name):
     assert verdict.status == "passed", verdict
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("name", [name for name in ALL if ALL[name].shown])
-def test_a_solution_passes_with_the_launch_that_the_tools_give_it(name):
-    verdict = lab.check(name, ALL[name].solution)
-    assert verdict.status == "passed", verdict
-
-
 # Slips that are easy to misread, with all that may be said after JAX's own words, if anything.
 ADVICE = [
     ("2b", "x_ref[pl.ds(i, 1)]", "x_ref[i : i + 1]", r"`\. A traced number cannot end a Python slice\. Use `pl.ds\(start, size\)`\.$"),
@@ -293,11 +288,11 @@ def test_every_exercise_has_slips():
     ("answer", "told"),
     [
         (lambda x, y: jnp.asarray(x) * y + 1, "does not come from a Pallas kernel"),
-        (lambda x, y: (ALL["1a"].solution(x, y), x * y + 1)[1], "does not come from a Pallas"),
-        (lambda x, y: ALL["1a"].solution(x * y, jnp.ones_like(y)), "`mul` happens outside"),
-        (lambda x, y: jax.jit(jnp.add)(ALL["1a"].solution(x, y), 0), "`add` happens outside"),
-        (lambda x, y: ALL["1a"].solution(jnp.where(x > 9, 0, x), y), "`gt` happens outside"),
-        (lambda x, y: ALL["1a"].solution(x.at[0].add(0), y), "`scatter-add` happens outside"),
+        (lambda x, y: (multiply_add(x, y), x * y + 1)[1], "does not come from a Pallas"),
+        (lambda x, y: multiply_add(x * y, jnp.ones_like(y)), "`mul` happens outside"),
+        (lambda x, y: jax.jit(jnp.add)(multiply_add(x, y), 0), "`add` happens outside"),
+        (lambda x, y: multiply_add(jnp.where(x > 9, 0, x), y), "`gt` happens outside"),
+        (lambda x, y: multiply_add(x.at[0].add(0), y), "`scatter-add` happens outside"),
     ],
 )
 def test_a_kernel_must_do_the_work(answer, told):
@@ -316,12 +311,12 @@ def test_a_kernel_must_do_the_work(answer, told):
     ],
 )
 def test_moving_the_inputs_is_free_and_so_is_work_on_anything_else(free):
-    verdict = lab.check("1a", lambda x, y: ALL["1a"].solution(free(x), y))
+    verdict = lab.check("1a", lambda x, y: multiply_add(free(x), y))
     assert verdict.status == "passed", verdict
 
 
 def test_moving_is_not_free_where_it_is_the_task():
-    verdict = lab.check("2a", lambda x: ALL["1a"].solution(x[::-1], jnp.ones_like(x)))
+    verdict = lab.check("2a", lambda x: multiply_add(x[::-1], jnp.ones_like(x)))
     assert "Do without the `rev`" in verdict.message
 
 
@@ -355,4 +350,5 @@ def test_the_lesson_sets_each_exercise_with_hints_and_a_stub(path):
     for name in names:
         (at,) = (i for i, text in enumerate(texts) if f'lab.check("{name}"' in text)
         assert f"### {name}." in texts[at - 1] and texts[at - 1].count("<details>") >= 2
+        assert texts[at - 1][texts[at - 1].index(f"### {name}.") :].splitlines()[0] in SOLUTIONS
         assert "not attempted" in json.dumps(cells[at]["outputs"])

@@ -8,12 +8,7 @@ import pallas_lab as lab
 from pallas_lab import exercises
 from pallas_lab.diagnosis.analysis import launches
 from pallas_scan import compat
-
-SOLUTION = "1a"
-
-
-def right():
-    return exercises.of_lesson(1)[SOLUTION].solution
+from tests.lab.exercises.pasting import after_pasting, multiply_add, paste, revealed
 
 
 @pytest.fixture
@@ -29,27 +24,43 @@ def renamed_field(monkeypatch):
 def test_a_private_name_that_has_gone_is_named(monkeypatch):
     private = compat._private
     monkeypatch.setattr(compat, "_private", lambda module, name: private(module, f"{name}_2"))
-    verdict = lab.check(SOLUTION, right())
+    verdict = lab.check("1a", multiply_add)
     assert verdict.status == "unchecked"
     assert "newer than the course knows" in verdict.message and core.__name__ in verdict.message
 
 
 @pytest.mark.usefixtures("newer", "renamed_field")
 def test_every_instrument_blames_a_newer_jax_for_a_field_that_has_gone():
-    assert lab.check(SOLUTION, right()).status == "unchecked"
+    assert lab.check("1a", multiply_add).status == "unchecked"
     x = jax.ShapeDtypeStruct((8, 128), "float32")
     for instrument in (lab.diagnose, lab.show_blocks):
         with pytest.raises(RuntimeError, match="newer than the course knows"):
-            instrument(right(), x, x)
+            instrument(multiply_add, x, x)
 
 
 @pytest.mark.usefixtures("newer")
 def test_a_check_that_the_solution_fails_blames_nobody(monkeypatch):
     monkeypatch.setattr(exercises, "why_not_a_kernel", lambda *_: "It launches no kernel.")
-    assert lab.check(SOLUTION, right()).status == "unchecked"
+    assert paste("1a", revealed("1a")).status == "unchecked"
 
 
 @pytest.mark.usefixtures("newer")
-def test_a_newer_jax_that_works_still_tells_right_from_wrong():
-    assert lab.check(SOLUTION, right()).status == "passed"
-    assert lab.check(SOLUTION, lambda x, y: right()(x, x)).status == "failed"
+@pytest.mark.parametrize(
+    ("name", "right", "wrong"),  # The check gets the function itself, a lambda and a partial.
+    [("1a", "+ 1", "+ 2"), ("4a", "(1 - whh) * ", ""), ("7a", "1 - ", "2 - ")],
+)
+def test_a_newer_jax_that_works_still_tells_right_from_wrong(name, right, wrong):
+    assert paste(name, revealed(name)).status == "passed"
+    assert paste(name, revealed(name).replace(right, wrong)).status == "failed"
+
+
+@pytest.mark.usefixtures("newer")
+def test_trying_the_solution_leaves_the_readers_function_as_it_was():
+    lesson = after_pasting("1a", revealed("1a").replace("+ 1", "+ 2"))
+    x = jax.numpy.ones((8, 128))
+    assert (lesson["multiply_add"](x, x) == 3).all()
+
+
+@pytest.mark.usefixtures("newer")
+def test_a_wrong_answer_under_a_name_of_its_own_is_still_wrong():
+    assert lab.check("1a", lambda x, y: multiply_add(x, x)).status == "failed"
