@@ -11,15 +11,13 @@ import jax
 
 from pallas_lab.exercises.learning import ADDING_RECORD
 from tools import ROOT
-from tools.cells import code_cells, run_cell
+from tools.cells import run_lesson
 
 LESSON = ROOT / "notebooks/10_training.ipynb"
 
 
 def run(length: int, updates: int) -> dict[str, Any]:
-    scope: dict[str, Any] = {"__name__": "__main__"}
-    for name, source in code_cells(LESSON, tag="adding").items():
-        run_cell(name, source, scope, LESSON.parent)
+    scope = run_lesson(LESSON, tag="adding")
     start, model = time.perf_counter(), scope["adder"](length)
     model, losses = scope["train"](model, scope["indrnn"], length, updates)
     return {

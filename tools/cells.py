@@ -1,4 +1,4 @@
-"""Run a lesson's cells without Jupyter."""
+"""Run a lesson's cells without Jupyter: python -m tools.cells notebooks/01_hello_pallas.ipynb"""
 
 from __future__ import annotations
 
@@ -6,6 +6,9 @@ import ast
 import contextlib
 import json
 import linecache
+import re
+import sys
+import types
 from pathlib import Path
 from typing import Any
 
@@ -33,3 +36,19 @@ def run_cell(name: str, source: str, scope: dict[str, Any], folder: Path) -> Non
         value = eval(compile(ast.Expression(last.value), name, "eval", dont_inherit=True), scope)
     if value is not None:
         print(repr(value))
+
+
+def run_lesson(lesson: Path, tag: str | None = None) -> dict[str, Any]:
+    """Run each cell, or each with a tag, and return the names that they define."""
+    sys.modules["__main__"] = main = types.ModuleType("__main__")  # Where a notebook's names live.
+    for name, source in code_cells(lesson, tag).items():
+        print(f"[{name}]")
+        run_cell(name, source, vars(main), lesson.parent)
+    return vars(main)
+
+
+if __name__ == "__main__":
+    run_lesson(Path(sys.argv[1]))
+    if sys.platform == "linux":  # `getrusage` would start from the size of the parent process.
+        (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+        print(f"Peak host memory: {1024 * int(kilobytes) / 1e9:.2f} GB")

@@ -20,7 +20,7 @@ from pallas_lab.compilers import jobs
 from pallas_lab.compilers.fingerprints import fingerprint
 from pallas_lab.show import display
 from tools import lessons
-from tools.cells import code_cells, run_cell
+from tools.cells import code_cells, run_lesson
 
 
 def made_afresh(work: jobs.Work, target: str, *job: Any) -> dict[str, Any]:
@@ -42,16 +42,13 @@ def _obtain(again: bool, record: str, work: jobs.Work, target: str, *job: Any) -
 
 
 def update(lesson: Path, again: bool) -> None:
-    cells = code_cells(lesson)
-    if not any("record=" in source for source in cells.values()):
+    if not any("record=" in source for source in code_cells(lesson).values()):
         return
-    scope: dict[str, Any] = {"__name__": "__main__"}
     with (
         mock.patch.object(jobs, "obtain", functools.partial(_obtain, again)),
         contextlib.redirect_stdout(io.StringIO()),
     ):
-        for name, source in cells.items():
-            run_cell(name, source, scope, lesson.parent)
+        run_lesson(lesson)
 
 
 def main() -> None:

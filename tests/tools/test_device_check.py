@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -13,10 +14,9 @@ import pytest
 from pallas_lab import devices
 from pallas_scan.children import run_python
 from tools import ROOT, lessons
+from tools import device_check as command
 from tools.cells import run_cell
-from tools.device_check import command
-from tools.device_check.outcome import Outcome
-from tools.device_check.report import report, without_personal_paths
+from tools.device_check import report, without_personal_paths
 
 pytestmark = pytest.mark.once
 
@@ -35,15 +35,19 @@ def write_lesson(path, *sources):
 @pytest.fixture
 def check(tmp_path, monkeypatch):
     """Run the command on the course in tmp_path, where optax is missing."""
-    write(tmp_path / "site/sitecustomize.py", "import sys; sys.modules['optax'] = None")
+    write(tmp_path / "site/optax.py", """raise ModuleNotFoundError("No module named 'optax'")""")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    monkeypatch.setattr(command, "DESCRIBE_HOST", """print('{"Device": "An abacus"}')""")
+    monkeypatch.setattr(command, "DESCRIBE_HOST", "print('- Device: An abacus')")
     return lambda *words: command.main(["--out", str(tmp_path / "out"), *words], tmp_path)
 
 
-def outcome(folder, name):
-    return Outcome.load(folder / f"out/parts/{name}.json")
+def row(folder, name):
+    """The result and the last line that the report gives for a part."""
+    lines = (folder / "out/report.md").read_text("utf-8").splitlines()
+    (found,) = (line for line in lines if line.startswith(f"| {name} "))
+    _, _, status, _, last, _ = map(str.strip, found.split("|"))
+    return status, last
 
 
 def test_a_failing_lesson_loses_nothing_else(check, tmp_path):
@@ -55,37 +59,42 @@ def test_a_failing_lesson_loses_nothing_else(check, tmp_path):
     write_lesson(tmp_path / "notebooks/93_passes.ipynb", "big = b'x' * 400_000_000")
     assert check("--part", "lesson-*") == 1
 
-    results = [outcome(tmp_path, f"lesson-{n}") for n in (90, 91, 92, 93)]
-    assert [result.status for result in results] == ["failed", "failed", "skipped", "passed"]
-    assert sys.platform != "linux" or 4e8 < results[-1].peak_bytes < 1e9
+    statuses, lasts = zip(*(row(tmp_path, f"lesson-{n}") for n in (90, 91, 92, 93)), strict=True)
+    assert statuses == ("failed", "failed", "skipped", "passed")
+    assert sys.platform != "linux" or 0.4 < float(lasts[-1].split()[-2]) < 1
+    assert row(tmp_path, "benchmark-1") == ("not run", "")
+    assert lasts[0] == "[90_crashes, cell 2]" and lasts[1].startswith("FileNotFoundError")
     page = (tmp_path / "out/report.md").read_text("utf-8")
     for expected in (
         "Device: An abacus",
         said,
-        "ended at: 90_crashes, cell 2\nexit status 7",
-        "91_fails, cell 1\nFileNotFoundError",
-        "92_needs_optax, cell 2: optax is not installed.",
-        f"2 failed, 1 skipped, 1 passed, {command.BENCHMARK_PARTS} not run",
+        "Exit status 7",
+        'File "91_fails, cell 1"',
+        "No module named 'optax'",
     ):
         assert expected in page
     assert str(tmp_path) not in page
 
 
 def test_tests_are_counted_and_a_second_run_goes_on_from_the_first(check, tmp_path, monkeypatch):
-    mixed = "def test_a(): pass\ndef test_b(): import optax\ndef test_c(): import no_such_thing"
+    mixed = (
+        "import pytest\ndef test_a(): pass\ndef test_b(): pytest.skip('it has no beads')\n"
+        "def test_c(): import no_such_thing"
+    )
     write(tmp_path / "tests/lab/test_mixed.py", mixed)
-    write(tmp_path / "tests/test_whole.py", "import optax")
+    write(tmp_path / "tests/test_whole.py", "import pytest; pytest.importorskip('optax')")
     assert check("--part", "tests-lab-mixed") == 1
-    summary = "1 tests passed, 1 tests skipped, 1 tests failed"
-    assert outcome(tmp_path, "tests-lab-mixed").summary == summary
+    first = row(tmp_path, "tests-lab-mixed")
+    assert first[0] == "failed" and first[1].startswith("1 failed, 1 passed, 1 skipped")
+    assert re.search("- SKIPPED .*it has no beads", (tmp_path / "out/report.md").read_text("utf-8"))
 
     write(tmp_path / "tests/lab/test_mixed.py", "def test_a(): pass")
     assert check("--part", "tests-*") == 1
-    assert outcome(tmp_path, "tests-lab-mixed").summary == summary
-    assert outcome(tmp_path, "tests-whole").status == "skipped"
+    assert row(tmp_path, "tests-lab-mixed") == first
+    assert row(tmp_path, "tests-whole")[0] == "skipped"
     assert check("--part", "tests-lab-*", "--again") == 0
 
-    monkeypatch.setattr(command, "DESCRIBE_HOST", """print('{"Device": "A slide rule"}')""")
+    monkeypatch.setattr(command, "DESCRIBE_HOST", "print('- Device: A slide rule')")
     with pytest.raises(SystemExit, match="2"):
         check()
 
@@ -93,7 +102,7 @@ def test_tests_are_counted_and_a_second_run_goes_on_from_the_first(check, tmp_pa
 def test_a_part_that_never_ends_is_stopped(check, tmp_path):
     write_lesson(tmp_path / "notebooks/90_hangs.ipynb", "import time; time.sleep(600)")
     assert check("--part", "lesson-90", "--limit", "1") == 1
-    assert outcome(tmp_path, "lesson-90").status == "timed out"
+    assert row(tmp_path, "lesson-90")[0] == "timed out"
 
 
 def test_listing_and_bad_arguments(check, capsys):
@@ -110,7 +119,7 @@ def test_a_real_lesson_runs_without_jupyter_and_the_parent_starts_no_backend(tmp
     hide = f"import sys; sys.modules.update(dict.fromkeys({absent}))"
     write(tmp_path / "sitecustomize.py", hide)
     parent = (
-        "from tools.device_check.command import main\n"
+        "from tools.device_check import main\n"
         "assert main() == 0\n"
         "from jax._src.xla_bridge import backends_are_initialized\n"
         "assert not backends_are_initialized()"
@@ -118,16 +127,21 @@ def test_a_real_lesson_runs_without_jupyter_and_the_parent_starts_no_backend(tmp
     words = ("--part", f"lesson-{lessons()[0].name[:2]}", "--out", tmp_path / "out")
     environment = {"PYTHONPATH": os.pathsep.join([str(ROOT), str(tmp_path)])}
     run_python("-c", parent, *words, environment=environment | {"JAX_PLATFORMS": "cpu"})
-    result = outcome(tmp_path, "lesson-01")
-    assert result.status == "passed" and "solutions passed" in result.summary
+    assert row(tmp_path, "lesson-01")[0] == "passed"
     assert f"jax {jax.__version__}" in (tmp_path / "out/report.md").read_text("utf-8")
 
 
-def test_the_benchmark_is_shown_joined_or_as_far_as_it_got():
-    outcomes = {"one": Outcome(table="first rows"), "two": Outcome(table="later rows")}
-    assert report({}, outcomes).endswith("as far as it got\n\nfirst rows\n\nlater rows\n")
-    outcomes["three"] = Outcome(table="all rows", whole_table=True)
-    assert report({}, outcomes).endswith("## Benchmark\n\nall rows\n")
+def test_the_benchmark_is_shown_joined_or_as_far_as_it_got(tmp_path):
+    logs = {}
+
+    def page_after(name, printed):
+        write(logs.setdefault(name, tmp_path / f"{name}.log"), f"{printed}\nSaved somewhere")
+        write(tmp_path / f"{name}.json", json.dumps({"status": "passed", "seconds": 1}))
+        return report("", logs).partition("## Benchmark")[2].split()
+
+    page_after("one", "Still to run: 2/3, 3/3.\nMeasured on first")
+    assert page_after("two", "Still to run: 3/3.\nMeasured on later")[2::3] == ["first", "later"]
+    assert page_after("three", "Measured on all") == ["Measured", "on", "all"]
 
 
 def test_personal_paths_are_left_out(tmp_path):
