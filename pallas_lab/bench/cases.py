@@ -23,6 +23,7 @@ from pallas_scan.hardware import device_for
 Shape = tuple[int, ...]
 SHAPES = (results.HEADLINE_SHAPE, (32, 1000, 128), (8, 2048, 1024), (1, 65536, 16))
 BANDWIDTH_SHAPE = (32, 2048, 2048)  # For accelerators: enough lanes to fill the memory system.
+MAIN = (("BTC", "jit"), ("TBC", "jit"), ("BTC", "grad"))  # The layouts and modes of each shape.
 QUICK_SHAPES = ((2, 16, 128),)
 # From a tenth to ten times (32, 1000, 128), one axis at a time.
 SWEEPS = {

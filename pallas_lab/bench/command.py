@@ -20,7 +20,7 @@ import numpy as np
 from pallas_lab import results
 from pallas_lab.bench import parts, tables
 from pallas_lab.bench.cases import Heat, plan, plan_for_shape
-from pallas_lab.bench.figures import figures, headline_figure
+from pallas_lab.bench.figures import figures
 from pallas_lab.devices import current_device
 from pallas_lab.diagnosis.mistakes import summary
 from pallas_lab.measure import profiles
@@ -81,17 +81,9 @@ def run_heat(heat: Heat, seconds: float, run: results.Run, bar: Any) -> None:
             run.results.append(result)
 
 
-def draw(out: Path, runs: Sequence[results.Run]) -> None:
-    """Plot these complete runs, and unless they are quick ones the headline of every device."""
-    for run in runs:
-        for suffix, figure in figures(run):
-            figure.savefig(out / f"{run.stem}{suffix}.png", dpi=100)
-    if not all(run.quick for run in runs):
-        headline_figure(_full_runs(out)).savefig(out / "headline.png", dpi=110)
-
-
-def _full_runs(out: Path) -> list[results.Run]:
-    return [run for run in results.recorded(out / "data") if run.complete and not run.quick]
+def draw(out: Path, run: results.Run) -> None:
+    for suffix, figure in figures(run):
+        figure.savefig(out / f"{run.stem}{suffix}.png", dpi=100)
 
 
 def _shape(text: str) -> tuple[int, ...]:
@@ -159,10 +151,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 f"--out must be a folder that can be written to. {needed}: {error.strerror}"
             )
     if options.redraw:
-        if not (runs := _full_runs(out)):
+        if not (
+            runs := [run for run in results.recorded(folder) if run.complete and not run.quick]
+        ):
             parser.error(f"{folder} holds no complete run to redraw")
-        draw(out, runs)
-        print(tables.side_by_side(runs))
+        for run in runs:
+            draw(out, run)
+        print(tables.tables(runs))
         return 0
 
     run, device = _new_run(options.quick), current_device()
@@ -177,7 +172,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             run, path = parts.join(out, run, part.count, heats)
     print(f"{tables.report(run)}\nSaved {path}")
     if finished and not shape:
-        draw(out, [run])
+        draw(out, run)
     return 130 if not run.complete else int(any(r.status == "failed" for r in run.results))
 
 

@@ -1,15 +1,13 @@
-"""The plots of a benchmark run, and the headline that sums up every device."""
+"""The plots of a benchmark run."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from pallas_lab.bench import tables
-from pallas_lab.bench.cases import BASELINE, FLOOR, TUNED, is_plotted
-from pallas_lab.results import PUBLISHED, PUBLISHED_SOURCE, Result, Run, Timing
+from pallas_lab.bench.cases import BASELINE, FLOOR, MAIN, is_plotted
+from pallas_lab.results import Result, Run, Timing
 from pallas_lab.show.plots import BLUE, colour, lines, plain_log
 
 Series = dict[str, dict[int, float]]
@@ -22,7 +20,7 @@ def shapes_figure(run: Run) -> Figure:
     panels = figure.subplots(1, 3, sharex=True, sharey=True)
     legend = {}
     markers: dict[str, str] = {}
-    for axes, (layout, mode) in zip(panels, tables.TITLES, strict=True):
+    for axes, (layout, mode) in zip(panels, MAIN, strict=True):
         for row, shape in enumerate(shapes):
             timings = run.timings(shape, layout, mode)
             names = [
@@ -92,45 +90,6 @@ def parallel_figure(run: Run) -> Figure:
     lines(axes, found, xlabel="time steps", ylabel="ms per call")
     axes.legend()
     axes.set_title(f"One sequence of 16 channels, measured on {run.device}", fontsize=10)
-    return figure
-
-
-def _bars(axes: Axes, speeds: Mapping[str, float], hue: str, title: str) -> None:
-    """Speeds relative to the baseline, which is the first bar."""
-    labels, values = ["lax.scan", *speeds], [1, *speeds.values()]
-    bars = axes.barh(labels, values, 0.75, color=[colour(BASELINE.name), *[hue] * len(speeds)])
-    axes.bar_label(bars, [f"{value:.1f}×" for value in values], padding=4)
-    axes.set(xticks=[], ylim=(len(values) - 0.5, -0.5))
-    axes.margins(x=0.08)
-    axes.tick_params(length=0)
-    axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
-    axes.spines[["top", "right", "bottom"]].set_visible(False)
-
-
-def headline_figure(runs: Sequence[Run]) -> Figure:
-    """How many times as fast as `lax.scan` a kernel is, published and measured."""
-    times = PUBLISHED["jit"]
-    published = {
-        f"Pallas kernel, {width} per program": times[BASELINE.name] / times[name]
-        for name, width in (("pallas (T, 1)", "1 channel"), ("pallas (T, 4)", "4 channels"))
-    }
-    source = f"Published for an unnamed GPU ({PUBLISHED_SOURCE})"
-    panels = [(published, colour("pallas"), source)]
-    labels = {
-        ("BTC", "jit"): "indrnn",
-        ("BTC", "grad"): "indrnn, with gradients",
-        ("TBC", "jit"): "indrnn, time first",
-    }
-    for run in runs:
-        speeds = {label: tables.mean_speedup(run, *key) for key, label in labels.items()}
-        if measured := {label: speed for label, speed in speeds.items() if speed}:
-            panels.append((measured, colour(TUNED.name), f"Measured on {run.device}"))
-    rows = [1 + len(bars) for bars, _, _ in panels]
-    figure = Figure((9, 0.4 + 0.4 * len(rows) + 0.24 * sum(rows)), layout="constrained")
-    column = figure.subplots(len(rows), sharex=True, squeeze=False, height_ratios=rows)[:, 0]
-    for axes, panel in zip(column, panels, strict=True):
-        _bars(axes, *panel)
-    figure.suptitle("The IndRNN as one kernel: how many times as fast as lax.scan", fontsize=13)
     return figure
 
 

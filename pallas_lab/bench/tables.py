@@ -1,7 +1,8 @@
-"""Benchmark runs as Markdown: the report of one, and several side by side."""
+"""Benchmark runs as Markdown tables."""
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import statistics
 from collections.abc import Sequence
@@ -18,100 +19,75 @@ from pallas_lab.bench.cases import (
     TUNED,
     Shape,
 )
-from pallas_lab.results import HEADLINE_SHAPE, PUBLISHED, PUBLISHED_SOURCE, Run
+from pallas_lab.results import HEADLINE_SHAPE, PUBLISHED, PUBLISHED_SOURCE, Result, Run
 from pallas_lab.show import display
 from pallas_lab.show.display import number
 
-TITLES = {
-    ("BTC", "jit"): "Forward, (B, T, C)",
-    ("TBC", "jit"): "Forward, (T, B, C)",
-    ("BTC", "grad"): "Forward and backward, (B, T, C)",
-}
-_NAMES = [case.name for case in (BASELINE, TUNED, FLOOR)]
-_LEGEND = f"Times are in milliseconds, for {' / '.join(_NAMES)}."
-_RATIOS = (f"vs {BASELINE.name}", f"of {FLOOR.name} bandwidth")
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """One recurrence in one layout and mode."""
+
+    title: str
+    key: tuple[str, str, str]  # The layout, the mode and the sweep.
+    scans: Sequence[str]  # The baseline first, and the kernel last.
+    moved: int  # The fewest arrays that must be read or written. A copy moves two.
+
+
+_INDRNN = (BASELINE.name, TUNED.name)
+INDRNN_TABLES = (
+    Table("IndRNN, forward", ("BTC", "jit", ""), _INDRNN, 2),
+    Table("IndRNN, forward, with time first", ("TBC", "jit", ""), _INDRNN, 2),
+    Table("IndRNN, forward and backward", ("BTC", "grad", ""), _INDRNN, 5),
+)
+_SCAN_TABLES = (
+    Table("A gated recurrence, forward", ("TBC", "jit", GATED), [*gated.SCANS], 3),
+    Table("A gated recurrence, both passes", ("TBC", "grad", GATED), [*gated.SCANS], 10),
+    Table("Mamba's scan, forward", ("TBC", "jit", SELECTIVE), [*selective.SCANS], 3),
+    Table("Mamba's scan, both passes", ("TBC", "grad", SELECTIVE), [*selective.SCANS], 8),
+)
 
 
 def _times(values: Sequence[float | None]) -> str:
     return " / ".join("unknown" if value is None else number(value) for value in values)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Row:
-    """The baseline, the tuned kernel and the floor on one problem."""
-
-    per_call: list[float]
-    on_device: list[float | None]
-    passes: float  # The arrays that the kernel moves, over the two of a copy.
-
-    @property
-    def speedup(self) -> float:
-        baseline, tuned, _ = self.per_call
-        return baseline / tuned
-
-    @property
-    def cells(self) -> tuple[str, str, str]:
-        _, tuned, floor = self.per_call
-        return _times(self.per_call), f"{self.speedup:.2f}×", f"{self.passes * floor / tuned:.0%}"
+def _problems(run: Run, table: Table) -> dict[Shape, list[Result]]:
+    """For each shape on which all were timed, the result of each scan and then of the copy."""
+    names = [*table.scans, FLOOR.name]
+    timed: dict[Shape, dict[str, Result]] = collections.defaultdict(dict)
+    for r in run.results:
+        if (r.layout, r.mode, r.sweep) == table.key and r.timing:
+            timed[r.shape][r.name] = r
+    return {s: [found[n] for n in names] for s, found in timed.items() if found.keys() >= {*names}}
 
 
-def _rows(run: Run, layout: str, mode: str) -> dict[Shape, _Row]:
-    """Each main shape on which all three were timed."""
-    main = [r for r in run.results if (r.layout, r.mode, r.sweep) == (layout, mode, "")]
-    busy = {(r.shape, r.name): r.device_ms for r in main}
-    rows = {}
-    for shape in dict.fromkeys(r.shape for r in main):
-        timings = run.timings(shape, layout, mode)
-        if all(name in timings for name in _NAMES):
-            rows[shape] = _Row(
-                per_call=[timings[name].median for name in _NAMES],
-                on_device=[busy[shape, name] for name in _NAMES],
-                passes=2.5 if mode == "grad" else 1,
-            )
-    return rows
-
-
-def mean_speedup(run: Run, layout: str, mode: str) -> float | None:
+def mean_speedup(run: Run, table: Table) -> float | None:
     """The geometric mean over the shapes that every device runs, or None if there are none."""
-    rows = _rows(run, layout, mode)
-    speedups = [row.speedup for shape, row in rows.items() if shape != BANDWIDTH_SHAPE]
+    shapes = (shape for shape in _problems(run, table) if shape != BANDWIDTH_SHAPE)
+    timings = (run.timings(shape, *table.key) for shape in shapes)
+    speedups = [t[table.scans[0]].median / t[table.scans[-1]].median for t in timings]
     return statistics.geometric_mean(speedups) if speedups else None
 
 
-def _mean_cells(run: Run, layout: str, mode: str) -> tuple[str, str, str]:
-    mean = mean_speedup(run, layout, mode)
-    return "", f"{mean:.2f}×" if mean else "", ""
-
-
-def _measured_on(runs: Sequence[Run]) -> str:
-    devices = " and ".join(f"{run.device} (JAX {run.versions.get('jax')})" for run in runs)
-    return f"Measured on {devices}.\n{_LEGEND}"
-
-
-# Each one's title, its contenders, and the least number of arrays moved forward and in both passes.
-_SCANS = {
-    GATED: ("A gated recurrence, time first", gated.SCANS, (3, 10)),
-    SELECTIVE: (f"Mamba's scan with {selective.STATES} states", selective.SCANS, (3, 8)),
-}
-
-
-def _scans(runs: Sequence[Run], sweep: str) -> list[str]:
-    """A row for each problem on which all the scans were timed, or nothing if there is none."""
-    title, scans, moved = _SCANS[sweep]
-    body, names = [], [*scans, FLOOR.name]
+def _scans(runs: Sequence[Run], table: Table, *, on_device: bool) -> list[str]:
+    """A title and a row for each problem, or nothing if none was timed."""
+    header = ["", "(B, T, C)", "ms", "vs scan", "of copy bandwidth", "peak MB", "s to compile"]
+    header += ["ms on the device"] * on_device
+    body = []
     for run in runs:
-        for r in (r for r in run.results if (r.sweep, r.name) == (sweep, names[-2]) and r.timing):
-            timings, both = run.timings(r.shape, r.layout, r.mode, r.sweep), r.mode == "grad"
-            if all(name in timings for name in names):
-                times = scan, *_, fused, copy = [timings[name].median for name in names]
-                problem = (run.device, str(r.shape), "both" if both else "forward", _times(times))
-                ratios = (f"{scan / fused:.2f}×", f"{moved[both] / 2 * copy / fused:.0%}")
-                compiling = (timings[r.name].first_call - fused) / 1e3
-                memory = f"{r.peak_bytes / 1e6:.0f}" if r.peak_bytes else "unknown"
-                body.append((*problem, *ratios, memory, f"{compiling:.2f}"))
-    header = ("", "(B, T, C)", "passes", "ms", *_RATIOS, "peak MB", "s to compile")
-    table = [f"{title}, for {' / '.join(names)}:", display.markdown_table(header, body)]
-    return table if body else []
+        for shape, found in _problems(run, table).items():
+            timings = run.timings(shape, *table.key)
+            times = scan, *_, kernel, copy = [timings[r.name].median for r in found]
+            ratios = f"{scan / kernel:.2f}×", f"{table.moved / 2 * copy / kernel:.0%}"
+            memory = f"{peak / 1e6:.0f}" if (peak := found[-2].peak_bytes) else "unknown"
+            compiling = (timings[table.scans[-1]].first_call - kernel) / 1e3
+            body.append([run.device, shape, _times(times), *ratios, memory, f"{compiling:.2f}"])
+            body[-1] += [_times([r.device_ms for r in found])] * on_device
+        if table in INDRNN_TABLES and (mean := mean_speedup(run, table)):
+            body.append([run.device, "Geometric mean", "", f"{mean:.2f}×", *[""] * len(header[4:])])
+    title = f"{table.title}, for {' / '.join([*table.scans, FLOOR.name])}:"
+    return [title, display.markdown_table(header, body)] if body else []
 
 
 def _attention(runs: Sequence[Run]) -> list[str]:
@@ -146,36 +122,20 @@ def _published(run: Run) -> list[str]:
     return [title, display.markdown_table(header, body)] if all(columns) else []
 
 
+def tables(runs: Sequence[Run], *, on_device: bool = False) -> str:
+    """Those of docs/benchmark.md. `on_device` adds the times without dispatch."""
+    devices = " and ".join(f"{run.device} (JAX {run.versions.get('jax')})" for run in runs)
+    paragraphs = [f"Measured on {devices}."]
+    for table in (*INDRNN_TABLES, *_SCAN_TABLES):
+        paragraphs += _scans(runs, table, on_device=on_device)
+    return "\n\n".join([*paragraphs, *_attention(runs)])
+
+
 def report(run: Run) -> str:
-    """One row per problem, the geometric means, and whatever did not run."""
-    paragraphs = [_measured_on([run])]
-    for key, title in TITLES.items():
-        if rows := _rows(run, *key):
-            header = ("(B, T, C)", "per call", *_RATIOS, "on the device, without dispatch")
-            body = [(str(shape), *row.cells, _times(row.on_device)) for shape, row in rows.items()]
-            body.append(("Geometric mean", *_mean_cells(run, *key), ""))
-            paragraphs += [f"{title}:", display.markdown_table(header, body)]
-    paragraphs += _published(run)
-    paragraphs += [*_scans([run], GATED), *_scans([run], SELECTIVE), *_attention([run])]
-    paragraphs += [
+    """A run's tables, and whatever did not run."""
+    left_out = [
         f"{r.status.capitalize()}: {r.name}, {r.mode}, {r.shape} {r.layout}: {r.note}"
         for r in run.results
         if r.status != "ok"
     ]
-    return "\n\n".join(paragraphs)
-
-
-def side_by_side(runs: Sequence[Run]) -> str:
-    """The tables of docs/benchmark.md, with three columns for each device."""
-    paragraphs = [_measured_on(runs)]
-    header = ["(B, T, C)", *(cell for run in runs for cell in (run.device, *_RATIOS))]
-    for key, title in TITLES.items():
-        columns, body = [_rows(run, *key) for run in runs], []
-        for shape in dict.fromkeys(shape for rows in columns for shape in rows):
-            found = [rows[shape].cells if shape in rows else ("", "", "") for rows in columns]
-            body.append([str(shape), *(cell for cells in found for cell in cells)])
-        if body:
-            body.append(["Geometric mean", *(c for run in runs for c in _mean_cells(run, *key))])
-            paragraphs += [f"{title}:", display.markdown_table(header, body)]
-    paragraphs += [*_scans(runs, GATED), *_scans(runs, SELECTIVE), *_attention(runs)]
-    return "\n\n".join(paragraphs)
+    return "\n\n".join([tables([run], on_device=True), *_published(run), *left_out])

@@ -75,7 +75,7 @@ def quoted_runs():
 @pytest.mark.once
 def test_the_benchmark_page_holds_the_recorded_figures_and_no_others():
     page, runs = quoted_runs()
-    generated = tables.side_by_side(runs)
+    generated = tables.tables(runs)
     assert runs and generated in page
     assert not re.search(r"\d\.\d+×", page.replace(generated, ""))
 
@@ -83,7 +83,8 @@ def test_the_benchmark_page_holds_the_recorded_figures_and_no_others():
 @pytest.mark.once
 def test_the_readme_quotes_the_range_of_the_recorded_cpus():
     readme, (_, runs) = (ROOT / "README.md").read_text("utf-8"), quoted_runs()
-    means = [tables.mean_speedup(r, *key) for r in runs if r.kind == "cpu" for key in tables.TITLES]
+    cpus = [run for run in runs if run.kind == "cpu"]
+    means = [tables.mean_speedup(run, table) for run in cpus for table in tables.INDRNN_TABLES]
     quoted = re.findall(r"(?:[\d.]+–)?\d+\.\d+×", readme)
     assert set(quoted) == {f"{min(means):.1f}–{max(means):.1f}×"}
 

@@ -76,7 +76,7 @@ def test_a_failing_case_loses_nothing_else(tmp_path, monkeypatch, capsys):
     assert [r.status for r in run.results] == ["failed", "failed", "ok"]
     printed = capsys.readouterr().out
     assert "wrong is wrong at" in printed and "ZeroDivisionError" in printed
-    assert (tmp_path / "headline.png").exists()
+    assert (tmp_path / f"{run.stem}.png").exists()
 
 
 def test_an_interruption_keeps_what_was_measured_and_the_last_full_run(tmp_path, monkeypatch):
@@ -184,7 +184,7 @@ def test_time_on_the_device_is_stored_and_reported(tmp_path, monkeypatch, capsys
     assert f"{shown} / {shown} / {shown}" in capsys.readouterr().out
 
 
-def test_the_tables_and_the_headline_on_a_case_worked_by_hand():
+def test_the_tables_on_a_case_worked_by_hand():
     def result(name, shape, ms, mode="jit"):
         return results.Result(name, shape, "BTC", mode, "ok", timing=Timing(ms, ms, ms, 5, ms))
 
@@ -195,12 +195,11 @@ def test_the_tables_and_the_headline_on_a_case_worked_by_hand():
         for name, ms in zip(("scan", "indrnn", "copy"), three, strict=True)
     ]
     run, lacking = a_run(results=rows), a_run("Other", results=rows[3:6])
-    table = " ".join(tables.side_by_side([run, lacking]).split())
-    assert "| (1, 2, 3) | 8 / 4 / 1 | 2.00× | 25% | | | |" in table
-    assert "| Geometric mean | | 4.00× | | | 8.00× | |" in table
-    published, measured = figures.headline_figure([run]).axes
-    assert [bar.get_width() for bar in measured.patches] == pytest.approx([1, 4])
-    assert [bar.get_width() for bar in published.patches] == [1, 5.38 / 0.812, 5.38 / 0.449]
+    table = " ".join(tables.tables([run, lacking]).split())
+    assert "| Some GPU | (1, 2, 3) | 8 / 4 / 1 | 2.00× | 25% |" in table
+    assert "| Other | (1, 2, 3)" not in table
+    assert "| Some GPU | Geometric mean | | 4.00× |" in table
+    assert "| Other | Geometric mean | | 8.00× |" in table
 
 
 def test_the_gated_table_on_a_case_worked_by_hand():
@@ -221,7 +220,7 @@ def test_the_gated_table_on_a_case_worked_by_hand():
         for name, ms in times.items()
     ]
     table = " ".join(tables.report(a_run(results=rows)).split())
-    assert "| (1, 2, 3) | forward | 12 / 20 / 3 / 1 | 4.00× | 50% | 7 | 0.50 |" in table
+    assert "| (1, 2, 3) | 12 / 20 / 3 / 1 | 4.00× | 50% | 7 | 0.50 |" in table
 
 
 def test_redrawing_measures_nothing(tmp_path, monkeypatch, capsys):
@@ -232,7 +231,7 @@ def test_redrawing_measures_nothing(tmp_path, monkeypatch, capsys):
     run = results.read(FORMAT_1.with_stem("format-1-without-sweeps"))
     results.write(tmp_path / "data", run)
     assert bench.main(["--redraw", "--out", str(tmp_path)]) == 0
-    assert {path.name for path in tmp_path.glob("*.png")} == {"headline.png", f"{run.stem}.png"}
+    assert {path.name for path in tmp_path.glob("*.png")} == {f"{run.stem}.png"}
     assert run.device in capsys.readouterr().out
 
 
