@@ -267,7 +267,7 @@ def _within(t: Any, lengths: jax.Array | None) -> Callable[[Any, Any], jax.Array
     return lambda inside, outside: jnp.where(t < lengths, inside, outside)
 
 
-# From the output h and its gradient, the gradient of the input. These need nothing saved.
+# Activations whose derivative follows from their output h, so the forward pass need not save z.
 _DERIVATIVE_FROM_OUTPUT: dict[Any, Callable[[jax.Array, jax.Array], jax.Array]] = {
     jax.nn.relu: lambda h, dh: jnp.where(h > 0, dh, jnp.zeros_like(dh)),
     jnp.tanh: lambda h, dh: dh * (1 - h) * (1 + h),
@@ -523,7 +523,8 @@ def indrnn(
     except engine.Refused as reason:
         plan, traced = engine.without_kernel(plan, reason), _identity
     if plan.backend is engine.XLA and traced is not activation:
-        # `lax.scan` takes the function as it is. It may change, so `jax.jit` must not keep it.
+        # `lax.scan` calls the caller's own function. Wrap it anew, or `jax.jit` would reuse an old
+        # trace after the function has changed.
         r = _Recurrence(plan, lambda z: activation(z), bool(reverse))
         return _indrnn(r, axes, x, whh, h0, lengths, {})
     with engine.explained():
@@ -539,7 +540,8 @@ def indrnn(
 # starts, and fill in every chunk at once. Sequences here are (rows, chunks, steps, lanes).
 
 _MAX_CHUNK = 512  # c is whh ** steps, which then fits float32 up to |whh| = 1.18.
-_ROUNDINGS_ALLOWED = 100  # The roundings of a channel's largest state that one map may cost.
+# The error allowed in a chunk's map, in roundings of the channel's largest state.
+_ROUNDINGS_ALLOWED = 100
 
 
 def _chunk_length(steps: int) -> int:

@@ -30,7 +30,7 @@ def pallas_call(
     says why. A TPU gets Mosaic TPU.
     """
 
-    def launch(*args: Any) -> Any:  # It names so little that `emulate` can send it to a child.
+    def launch(*args: Any) -> Any:  # A thin closure, so that `emulate` can pickle it.
         return _launch(kernel, out_shape, interpret, options, *args)
 
     return launch

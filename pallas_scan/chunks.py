@@ -75,7 +75,7 @@ def _summary(linear: Linear, dtypes: dict[str, Any]) -> Sweep:
             for row, column in itertools.product(group, repeat=2):
                 terms = [now[row, k] * values[_gain(k, column)] for k in group]
                 new[_gain(row, column)] = sum(terms[1:], terms[0])
-            for column in group:  # A bound on the gain squared, which is exact for a rotation.
+            for column in group:  # A bound on the squared norm of the gain, exact for a rotation.
                 products = (sum(now[k, column] * now[k, other] for k in group) for other in group)
                 steepest = jnp.maximum(steepest, sum(jnp.abs(product) for product in products))
         return new | {"steepest": steepest}

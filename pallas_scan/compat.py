@@ -83,7 +83,7 @@ def _interpret_as_a_read(load: Any) -> None:
         steps = e.params["tree"].unflatten(e.invars[1:])
         if not (steps and isinstance(steps[-1], transposition)):
             return [e.replace(primitive=get, params={"tree": e.params["tree"]})]
-        # Nor does it know a transposed Ref, so read the plain one and transpose the value.
+        # The interpreter cannot read a transposed Ref, so read the plain one and transpose that.
         order, result = steps[-1].permutation, e.outvars[0].aval
         plain = Var(result.update(shape=[result.shape[order.index(i)] for i in sorted(order)]))
         tree = jax.tree.structure(steps[:-1])
@@ -125,7 +125,7 @@ def gpu_interpreter(**options: Any) -> Any:
 
 def barrier(*, interpret: bool) -> None:
     """Make a program's threads wait for each other, where the automatic barriers are off."""
-    if not interpret:  # An interpreter plays them all as one.
+    if not interpret:  # An interpreter runs all of a program's threads as one.
         below_pallas = importlib.import_module("jax.experimental.mosaic.gpu")
         pallas_module("mosaic_gpu").inline_mgpu()(lambda _: below_pallas.warpgroup_barrier())()
 

@@ -25,7 +25,7 @@ from pallas_scan.steps.portable import portable
 from pallas_scan.sweep import Arrays, Sweep
 
 MAX_AHEAD = 256  # Each load ahead is unrolled, so this bounds the time to compile.
-_MANY_CARRIES = 8  # With more, a thread has no registers for a second lane.
+_MANY_CARRIES = 8  # With more carries than this, a thread has no registers for a second lane.
 _WIDE = (np.float64, np.int64, np.uint64)
 CPU, XLA = BACKENDS["cpu"], BACKENDS["xla"]
 

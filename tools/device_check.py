@@ -90,7 +90,8 @@ def result_of(log: Path) -> dict[str, object]:
 
 def report(host: str, logs: dict[str, Path]) -> str:
     """Each part's result, what was interpreted or skipped, each failure, and the benchmark."""
-    rows, sections, tables, joined = [], [], [], []
+    rows: list[tuple[object, ...]] = []
+    sections, tables, joined = [], [], []
     for name, log in logs.items():
         result = result_of(log)
         if result["status"] == "not run":

@@ -52,8 +52,8 @@ class Case:
     skip: str | None = None
     note: str = ""
     checked_against: Literal["recurrence", "input"] = "recurrence"
-    modes: tuple[str, ...] = ("eager", "jit", "grad")  # Those in which it runs on the main shapes.
-    plotted: tuple[str, ...] = ()  # Those in which the plot of the main shapes shows it.
+    modes: tuple[str, ...] = ("eager", "jit", "grad")  # The modes to run on the main shapes.
+    plotted: tuple[str, ...] = ()  # The modes that the plot of the main shapes shows.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -140,7 +140,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     out, part, shape = options.out, options.part, options.shape
     folder = part.folder(out) if part else out / "data"
-    if shape:  # Apart, so that it never replaces a run of all the problems.
+    if shape:  # Saved in its own folder, so that it never replaces a full run.
         folder = out / "shapes" / "x".join(map(str, shape))
     for needed in (out, out / "data", folder):
         try:

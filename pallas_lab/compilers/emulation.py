@@ -33,9 +33,9 @@ from pallas_scan.hardware import DEVICES, GPUS, SECTOR
 
 __all__ = ["Fault", "Run", "Unsupported", "emulate"]
 
-# For one launch. The last is threads times instructions, and takes a minute or two to reach.
+# Limits on one launch. Work is threads times instructions, and the limit takes a minute or two.
 MAX_THREADS, MAX_BYTES, MAX_WORK = 2**18, 2**26, 2**31
-_OVERHEAD = 2048  # An instruction costs as much as it would for this many more threads.
+_OVERHEAD = 2048  # NumPy's fixed cost for each instruction, counted as so many more threads.
 _SCRATCH_ALIGNMENT = 1024  # Mosaic GPU lays scratch buffers out in order, this far apart.
 _ERRORS: dict[str, type[Exception]] = {"fault": Fault, "unsupported": Unsupported}
 

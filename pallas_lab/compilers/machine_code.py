@@ -86,7 +86,7 @@ def _nvidia_tool(name: str, *arguments: object) -> str:
 def _shared_at_launch(path: Path, name: str) -> int:
     """The shared memory that a launch asks for, which is in the dumps beside a PTX file."""
     if "mosaic_gpu_kernel" in name:
-        # The arguments are the grid, the cluster and the program, of three axes each, and then it.
+        # Nine arguments size the grid, the cluster and the program. The tenth is shared memory.
         launch = re.findall(MOSAIC_LAUNCH, path.with_suffix(".ll").read_text())[0]
         return int(re.findall(r"i32 (\d+)", launch)[9])
     listing = "".join(file.read_text() for file in path.parent.glob("*thunk_sequence.txt"))

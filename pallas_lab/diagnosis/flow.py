@@ -121,7 +121,8 @@ def examine(call: Call, footprint: Footprint, on_tpu: bool, gaps: set[int]) -> I
     except CannotTell as reason:
         yield unanalysed(f"whether `{call.name}` uses undefined values", reason)
         return
-    # Where data decides what is written, there is a doubt on record, and the marks are a guess.
+    # A store that depends on data is already reported as unanalysed, so make no claim about it
+    # here.
     unsure = {a.operand for a in footprint.accesses if a.writes and not a.certain}
     guarded = {a.operand for a in footprint.accesses if a.reads and not a.certain}
     for leak in found:

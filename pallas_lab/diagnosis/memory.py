@@ -294,7 +294,7 @@ class Examination:
     def gpu_race(self) -> Iterator[Finding]:
         call = self.call
         actor = np.arange(len(call.programs))
-        if call.threads_cooperate:  # `_waits` has a doubt about those.
+        if call.threads_cooperate:  # Count them as one. `_waits` reports them as unanalysed.
             actor -= actor % call.threads
         meeting = self._meeting(actor)
         if not (meeting and self.footprint) or _overlap_is_harmless(call, self.footprint):
@@ -325,7 +325,8 @@ class Examination:
             return
         clashes = list(self._block_clashes()) if self.operand.is_copied else []
         yield from clashes
-        # Blocks do not tell all if the kernel does the copying, or an input has the same memory.
+        # Comparing blocks misses a race if the kernel copies by hand, or the output aliases an
+        # input.
         if not clashes and (not self.operand.is_copied or self.index in self.call.aliases):
             cores = self.call.programs[:, self.call.parallel_axes]
             _, first, which = np.unique(cores, axis=0, return_index=True, return_inverse=True)

@@ -31,7 +31,8 @@ def _blocks(call: Call) -> Iterator[Finding]:
     for operand in filter(_in_vmem, call.operands):
         block, shape = operand.block, operand.shape
         ends = zip(block[-2:], shape[-2:], TPU_TILE, strict=False)
-        if len(shape) > 1 and any(b % t and b != n for b, n, t in ends):  # Lowering judges vectors.
+        # A block with one axis has other rules, which lowering checks.
+        if len(shape) > 1 and any(b % t and b != n for b, n, t in ends):
             yield Finding(
                 "illegal_block",
                 f"`{operand.name}` has blocks of {block} in an array of {shape}, in every program. "

@@ -15,7 +15,8 @@ from pallas_lab.measure.reference import example
 from pallas_scan import jaxprs
 from pallas_scan.compat import jax_is_before
 
-# Ways to move values about. They are free outside a kernel, unless the moving is the task.
+# Operations that only rearrange. An answer may use them outside its kernel, unless they are the
+# task.
 REORDERINGS = (
     "concatenate", "dynamic_slice", "dynamic_update_slice", "gather", "rev", "scatter", "select_n",
     "split", "stack", "tile", "unstack",

@@ -26,7 +26,7 @@ def fails_too(name: str, lesson: dict[str, Any], status: Callable[[], str]) -> b
     exec(solution(name), {}, defined)
     (ours,) = defined.values()
     theirs = lesson.get(ours.__name__)
-    if not inspect.isfunction(theirs) or theirs.__closure__:
+    if not inspect.isfunction(theirs) or theirs.__globals__ is not lesson or theirs.__closure__:
         return False
 
     def status_with(f: Any) -> str:

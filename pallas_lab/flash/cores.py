@@ -30,7 +30,7 @@ class Cores(abc.ABC):
     dtype: Any
     width: int
     kept: int
-    crowded: bool  # Whether it adds up two matrices, and has other uses for registers too.
+    crowded: bool  # Whether registers are scarce: it holds two accumulators, and more besides.
     interpret: bool
 
     @property

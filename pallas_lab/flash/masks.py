@@ -84,7 +84,7 @@ class Band:
         self._owns_keys, other = owns == "key", "query" if owns == "key" else "key"
         lengths = {"query": mask.queries, "key": mask.keys}
         self._length, self._top = lengths[other], start(block, lengths[owns])
-        # Where each array's real rows end, or None if it has no others.
+        # The lengths of the queries and the keys without their padding, or None if there is none.
         self._own_end, self._end = (
             refs[f"{name}_length"][0] if f"{name}_length" in refs else None
             for name in (owns, other)

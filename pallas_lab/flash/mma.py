@@ -33,7 +33,7 @@ class Mma(Cores):
 
     @property
     def _is_tight(self) -> bool:
-        """Two accumulators of 128 columns may leave no room for the scores of half a block."""
+        """Whether the dk and dv accumulators leave registers for only 16 rows at a time."""
         return self.crowded and self.width == 128
 
     @property

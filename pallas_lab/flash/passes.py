@@ -21,8 +21,9 @@ from pallas_scan.hardware import AMPERE, device_for, is_traced
 from pallas_scan.shapes import pad_to, round_up
 
 Arrays = dict[str, Array]
-_LEAST_SHARE = 256  # Keys. A smaller share would move more bytes of results than it saves in time.
-_LEAST_SCALE = 1e-30  # Times -inf, zero would be NaN.
+# Keys for each program. With fewer, merging the results would cost more than the split saves.
+_LEAST_SHARE = 256
+_LEAST_SCALE = 1e-30  # A masked score is -inf, and a scale of exactly zero would make it NaN.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -198,7 +199,8 @@ def attend(
     """Attention on checked arguments. `programs` is how many it takes to fill the card."""
     q, k, v = arrays
     (batch, queries, heads, width), (keys, key_heads) = q.shape, k.shape[1:3]
-    if learns_scale := is_traced(scale):  # The kernels find a maximum before they scale it.
+    # The kernels take a row's maximum before they scale it, so a negative sign moves to q.
+    if learns_scale := is_traced(scale):
         sign = jnp.where(scale < 0, -1, 1)
         q, scale = q * sign.astype(q.dtype), (sign * scale).astype(jnp.float32).reshape(1)
     else:

@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from pallas_scan.compat import Ref, barrier
 from pallas_scan.hardware import WARP, WARPGROUP
 
-_ROWS = WARPGROUP // WARP  # Of the tile, for each value.
+_ROWS = WARPGROUP // WARP  # Each value to be summed takes one row of the tile for each warp.
 _AT_ONCE = WARPGROUP // _ROWS
 TILE = (WARPGROUP, WARP + 1)  # The spare column spreads each of the others over all the banks.
 

@@ -61,7 +61,8 @@ def kernel(
     @launch.def_vmap
     def _(size: int, batched: Sequence[Any], *args: Any) -> Any:
         """JAX's own rule would add an axis to the grid, whether or not it then fits."""
-        shared = [i for i in written if not jax.tree.leaves(batched)[i]]  # Each needs its own.
+        # An operand that the kernel writes needs its own copy for each element of the batch.
+        shared = [i for i in written if not jax.tree.leaves(batched)[i]]
         args = _changing(args, shared, lambda array: lax.broadcast(array, (size,)))
         batched = _changing(batched, shared, lambda _: True)
         every = jax.tree.map(lambda _: True, out_type)

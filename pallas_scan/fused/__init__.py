@@ -24,7 +24,7 @@ from pallas_scan.steps.scan import Scan, kernel_for
 
 Carry = TypeVar("Carry")
 # On a CPU a long, narrow scan is mostly the cost of its loop, and XLA's own is often the cheaper.
-# So it is for an unpacked step: XLA handles a small axis in one loop, where we would have many.
+# The same holds for an unpacked step: XLA loops once over a small axis, where we would unroll it.
 _LONG, _NARROW = 100, 128
 
 

@@ -17,8 +17,9 @@ def _position(scan: Scan, kernel: Kernel, array: int) -> int:
 
 
 def are_worth_it(scan: Scan, kernel: Kernel, saved: Collection[int]) -> bool:
-    """Keeping the `saved` carries at every step is quicker, and costs little while they are
-    no more than twice what a lane reads anyway.
+    """Whether to keep checkpoints, in place of the `saved` carries at every step.
+
+    Saving every step is quicker, so we do that until it is over twice what a lane reads anyway.
     """
     state = sum(kernel.inputs[_position(scan, kernel, i)].count for i in saved)
     lanes, used = len(kernel.layout.shape) - 1, kernel.step.sources()

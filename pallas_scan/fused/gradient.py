@@ -64,7 +64,7 @@ def _forward_rule(scan: Scan, kernel: Kernel, primals: list[Any]) -> Any:
     read = [i for i in (*scan.carries, *scan.xs) if i + shift in step.sources()]
     saved = [i for i in read if i in scan.carries]
     if checkpoints.are_worth_it(scan, kernel, saved):
-        with contextlib.suppress(Refused):  # A rule's forward pass may be beyond a kernel.
+        with contextlib.suppress(Refused):  # A `custom_vjp`'s forward rule may be refused.
             forward = kernel_for(forward_scan(scan, flow.varied, []))
             results, kept_states = launch_with_checkpoints(forward, arrays)
             return results, (dict(enumerate(arrays)), flow, kept_states)

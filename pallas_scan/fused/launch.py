@@ -28,13 +28,12 @@ class Replay:
     """How a backward kernel works out the forward one's carries again, from its checkpoints."""
 
     forward: Kernel
-    twins: tuple[
-        tuple[int, int], ...
-    ]  # Inputs of the two steps that are the same part of an array.
+    # Pairs of a forward input and a backward input that hold the same part of an array.
+    twins: tuple[tuple[int, int], ...]
 
 
 def _stretch(kernel: Kernel) -> int:
-    """The steps between checkpoints. At the root of the length, these and one stretch are least."""
+    """The steps between checkpoints. About the square root of the length takes least memory."""
     return min(pl.next_power_of_2(math.isqrt(kernel.length)), _LONGEST_STRETCH)
 
 

@@ -24,16 +24,16 @@ ELEMENTWISE = frozenset((
     "bessel_i0e", "bessel_i1e", "digamma", "erf", "erf_inv", "erfc", "igamma", "igamma_grad_a",
     "igammac", "lgamma", "polygamma", "regularized_incomplete_beta", "zeta",
 ))  # fmt: skip
-# So are these, but they see a number's bits, and a kernel holds narrow numbers in 32.
+# Also elementwise, but they read bit patterns, which change when a kernel widens to 32 bits.
 ON_BITS = frozenset((
     "bitcast_convert_type", "clz", "nextafter", "population_count", "shift_right_logical",
 ))  # fmt: skip
-# These hand their inputs on as they are.
+# Operations that return their inputs unchanged.
 COPIES = frozenset((
     "copy", "name", "optimization_barrier", "pvary", "reshard", "sharding_constraint",
     "stop_gradient",
 ))  # fmt: skip
-# So do these, if all that they add, drop or move is axes of size 1.
+# Operations that change no value, if they add or drop only axes of size 1.
 RESHAPES = frozenset(("reduce_sum", "reshape", "squeeze"))
 MOVES = COPIES | RESHAPES | {"broadcast_in_dim", "transpose"}
 SCATTERS = ("scatter", "scatter_add", "scatter_max", "scatter_min", "scatter_mul", "scatter_sub")
@@ -64,7 +64,7 @@ _OBEYED = {
     **dict.fromkeys(SCATTERS, "dimension_numbers mode update_jaxpr update_consts"),
     **dict.fromkeys(("stack", "unstack"), "axis"),
 }
-# These say where a result lies, or promise something that lets XLA go faster.
+# Parameters that a kernel may ignore: shardings, and hints that only let XLA go faster.
 _CHANGE_NO_VALUE = ("sharding", "out_sharding", "weak_type", "indices_are_sorted", "unique_indices")
 
 
@@ -81,7 +81,7 @@ def is_known(equation: Any) -> bool:
 def _asks_for_nothing(name: str, value: Any) -> bool:
     if name == "accuracy":  # A kernel has one version of each function, so that is its best.
         return not isinstance(value, lax.Tolerance)
-    """A kernel multiplies in full float32, which meets any `Precision`, but no named algorithm."""
+    # A kernel multiplies in full float32, which meets any `Precision`, but no named algorithm.
     if name == "precision" and isinstance(value, tuple):
         return all(isinstance(each, lax.Precision) for each in value)
     return value is None or value is lax.AccuracyMode.DEFAULT

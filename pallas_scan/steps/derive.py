@@ -69,8 +69,8 @@ def _traced(scan: Scan, f: Callable[..., Any], *args: Any) -> Any:
 class Flow:
     """Where a change in the inputs that are being differentiated can go."""
 
-    varied: tuple[int, ...]  # Those inputs, and the carries that they reach.
-    sources: tuple[frozenset[int], ...]  # For each output, those of them that can change it.
+    varied: tuple[int, ...]  # The differentiated inputs, and the carries that depend on them.
+    sources: tuple[frozenset[int], ...]  # For each output, the varied inputs that can change it.
     wanted: tuple[tuple[int, Any], ...]  # Each input being differentiated, and its type.
 
 

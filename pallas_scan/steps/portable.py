@@ -64,7 +64,7 @@ _REWRITES: dict[str, Callable[..., jax.Array]] = {
     "max": functools.partial(_select, operator.gt),
     "min": functools.partial(_select, operator.lt),
     "clamp": _clamp,
-    # Autodiff's spellings, which not every back end knows. It has done its work by now.
+    # Primitives that autodiff leaves behind, and that some back ends lack.
     "add_any": lax.add,
     "copy": _same,
     "fmuladd": _multiply_add,
@@ -140,7 +140,7 @@ def _sign(x: jax.Array) -> jax.Array:
     return jnp.where(x > 0, one, jnp.where(x < 0, -one, x))
 
 
-# For integers, unless the second operand is a fixed number that is plainly safe.
+# Integer operations that compilers disagree on, unless the second operand is a safe constant.
 _GUARDED: dict[str, Callable[..., jax.Array]] = {
     "div": _divide,
     "rem": _remainder,

@@ -38,7 +38,7 @@ class Scan:
     gradient_xs: int | None = None
     # The carries that start from a plain number or array, with no transformation around it.
     untraced: frozenset[int] = frozenset()
-    # A backward scan cuts its inputs at least as the forward one did. These are those cuts.
+    # How the forward scan unpacked each input. Its backward scan unpacks it at least as finely.
     cuts: Mapping[int, Parts] = dataclasses.field(default_factory=dict)
     # For messages, what the caller calls some of the step's inputs, such as "`init['h']`".
     names: Mapping[Any, str] = dataclasses.field(default_factory=dict)
@@ -94,10 +94,11 @@ class Kernel:
     step: Step  # It takes and returns the parts of the scan's arrays.
     inputs: tuple[Parts, ...]
     outputs: tuple[Parts, ...]
-    parameter_count: int  # Of `inputs`, where `step.parameters` counts their parts.
+    parameter_count: int  # Counts whole arrays. `step.parameters` counts their unpacked parts.
     layout: Layout
-    carries: range  # Among the step's inputs, as are the next.
-    gradients: frozenset[int]  # If there are any, the step's outputs are gradients too.
+    carries: range  # The positions of the carries among the step's inputs.
+    # The inputs that are gradients. If there are any, so are the outputs.
+    gradients: frozenset[int]
     length: int
     reverse: bool
     plan: Plan

@@ -1,4 +1,4 @@
-"""Say each operation that moves or combines elements in a few simple ones, for `unpack.py`.
+"""Rewrite operations that move or combine elements into the few that `unpack.py` knows.
 
 Those are slices, concatenations, reshapes, transposes, broadcasts, reductions, and whatever works
 element by element. A rule takes an operation's inputs and parameters, and is ordinary JAX.

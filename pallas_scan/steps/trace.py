@@ -21,7 +21,7 @@ MAX_UNROLLED = 1024  # The operations that a step may reach by unrolling its inn
 LOOKUPS = ("dynamic_slice", "gather")
 _JAX = jax.__path__[0]
 _RULES = ("custom_jvp_call", "custom_vjp_call")
-_INDICES = {  # Which of an operation's inputs they are.
+_INDICES = {  # For each operation that indexes, which of its inputs are the indices.
     "dynamic_slice": slice(1, None),
     "dynamic_update_slice": slice(2, None),
     "gather": slice(1, 2),
@@ -174,7 +174,8 @@ class _Inliner:
             return [self._call(lax.select_n, inputs[0], *x) for x in zip(*branches, strict=True)]
         if name == "cond" and not params.get("branches_platforms"):
             equation, inputs = self._with_lookups_first(equation, inputs)
-        if name in ("empty", "empty2"):  # What one branch of a gradient keeps, and another lacks.
+        # Placeholders for residuals that only the other branch saves.
+        if name in ("empty", "empty2"):
             return [self._zeros(equation.outvars[0])]
         if name == "argmax" and (flags := self._stacked_flags(inputs[0], params["axes"])):
             return [self._call(functools.partial(_first_true, equation.outvars[0].aval), *flags)]

@@ -109,7 +109,7 @@ def _in_parts(operation: Operation, grids: list[np.ndarray], parts_of: Any) -> n
             return args[1 + int(args[0])]
         args = list(map(_filled, args, inputs))
         part = _elementwise(primitive, params, args, is_complex=any_complex)
-        # Half of a pair may have come from a single number, and every part must be whole.
+        # A real or imaginary half may be a scalar, so broadcast both to the part's shape.
         return jax.tree.map(lambda half: jnp.broadcast_to(half, result.widths), part)
 
     return _grid(result.grid, computed)

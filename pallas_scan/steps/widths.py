@@ -115,7 +115,7 @@ class Widths:
     def __init__(self) -> None:
         self._parent: dict[Any, Any] = {}
         self._cuts: list[tuple[Any, int, Any]] = []  # An axis, a place, the operation to blame.
-        self._values: dict[Any, Any] = {}  # Each with the operation that made it.
+        self._values: dict[Any, Any] = {}  # Each value, and the operation that made it.
 
     def _group(self, axis: Any) -> Any:
         while (parent := self._parent.get(axis, axis)) != axis:

@@ -94,7 +94,7 @@ def case(path, needs=None):
 
 
 # An example that mentions one of these needs more than every supported JAX has.
-SPECIAL = ("flax", "on_triton(")
+SPECIAL = ("flax", "pltriton")
 NEEDS_COMPILERS = ".emulate("  # tests/cards runs these.
 EXAMPLES = [case(path) for path in PAGES if examples(path)]
 EXAMPLES += [case(p, word) for p in PAGES for word in SPECIAL if word in "".join(examples(p))]
@@ -108,15 +108,13 @@ def test_examples_in_the_docs_run(path, needs, missing):
         cannot("Flax 0.12.12 does not import with this JAX")
     if needs == "flax" and not importlib.util.find_spec("flax"):
         missing("needs Flax, from `make extras`")
-    if needs == "on_triton(" and NO_TRITON:
+    if needs == "pltriton" and NO_TRITON:
         cannot(NO_TRITON)
-    scope = {"__name__": "pasted"}
     for example in examples(path):
         if NEEDS_COMPILERS not in example and all(
             word == needs for word in SPECIAL if word in example
         ):
-            # Each must run alone, except on the page which says that it is one program.
-            exec(example, scope if path.name == "porting.md" else dict(scope))
+            exec(example, {"__name__": "pasted"})  # Each must run alone.
 
 
 def test_the_file_without_the_lab_runs_with_the_course_not_installed(tmp_path):

@@ -28,7 +28,7 @@ from pallas_scan.hardware import GRID_LIMITS, SECTOR, WARP, Device
 _MAX_THREADS = 1024
 _JUMPS = ("bra", "ret", "exit")
 _FENCES = ("fence", "membar", "griddepcontrol")  # They order nothing between warps by themselves.
-# What is lacking, by the op or modifier that gives it away.
+# Features that the emulator lacks, by the PTX opcode or modifier that uses them.
 _LACKING = {
     **dict.fromkeys(("bulk", "mbarrier", "tensormap"), "TMA and its barriers"),
     **dict.fromkeys(("atom", "red"), "atomics"),
@@ -246,7 +246,7 @@ class _Machine:
         match instruction.types:
             case [kind]:
                 pass
-            case ["f32" as kind, "f16" | "bf16" as half]:  # Blackwell widens all but the last.
+            case ["f32" as kind, "f16" | "bf16" as half]:  # Blackwell's mixed-precision form.
                 inputs[:-1] = [arithmetic.convert((), kind, half, [raw]) for raw in inputs[:-1]]
             case _:
                 raise Unsupported(f"this form of {op}")

@@ -82,7 +82,7 @@ def parse(ptx: str) -> Code:
             source = files.get(place[1], ""), int(place[2])
         elif text and not text.startswith("."):
             instructions.append(_instruction(text, source))
-    # LLVM declares Mosaic GPU's dynamic memory as one byte, or as an open array.
+    # LLVM declares Mosaic GPU's dynamic shared memory as one byte, or as an array of no size.
     symbols = re.findall(r"\.shared \.align \d+ \.b8 ([\w$]+)(?:\[\])?;", ptx)
     local = {name: int(n) for name, n in re.findall(r"\.local .*\.b8\s+(\w+)\[(\d+)\]", ptx)}
     tables = {

@@ -15,7 +15,7 @@ import numpy as np
 from pallas_lab.compilers.emulator.threads import Threads
 from pallas_scan.hardware import WARP, WARPGROUP
 
-_NOBODY = 0  # So parties are numbered from 1.
+_NOBODY = 0  # Marks memory that nobody has touched, so warps and programs are numbered from 1.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -392,7 +392,7 @@ def _pointwise(jaxpr: Any, tainted: set[Any]) -> bool:
         mixes = jaxprs.mixes_elements(name.removeprefix("mosaic_gpu_")) or name in _ALSO_MIXING
         if mixes or (name in ("swap", "store") and dirty[1]):
             return False
-        # The leading inputs of a branch or a loop decide what runs, so they must be clean.
+        # A branch's index and a loop's condition decide what runs, so they must not depend on data.
         deciding = {"cond": 1, "while": equation.params.get("cond_nconsts")}.get(name, 0)
         carried = len(equation.outvars) * (name == "while")
         if any(dirty[:deciding]) or any(dirty[len(dirty) - carried :]):
@@ -438,7 +438,8 @@ def follow(call: Call) -> Footprint:
                 raise CannotTell(
                     f"it makes over {MAX_ACCESSES:,} loads and stores; try smaller arrays"
                 )
-            quickly = {"xla_backend_optimization_level": 0} if cpu() else None  # It runs once.
+            # Run once: compile fast.
+            quickly = {"xla_backend_optimization_level": 0} if cpu() else None
             items, cut_short = jax.device_get(traced.lower().compile(quickly)(programs))
         records = list(_timed(items, 0))
         if cut_short.any():

@@ -38,7 +38,7 @@ def _known(value: Any) -> Any:
 class _Run:
     def __init__(self, call: Call) -> None:
         self.call, self.ids = call, np.zeros(len(call.grid), np.int32)
-        self.on_their_way: collections.Counter[Any] = collections.Counter()  # Elements.
+        self.on_their_way: collections.Counter[Any] = collections.Counter()  # Elements in flight.
 
     def jaxpr(self, closed: Any, args: Sequence[Any]) -> list[Any]:
         jaxpr, _ = jaxprs.opened(closed)

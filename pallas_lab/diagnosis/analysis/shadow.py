@@ -136,7 +136,7 @@ def _marks(equation: Any, inputs: Sequence[Marked]) -> list[Any] | None:
         return None
     mark = jnp.broadcast_to(_highest(marks), shape)
     if name in ("and", "or") and equation.outvars[0].aval.dtype == bool:
-        for x in inputs:  # One known side can settle it.
+        for x in inputs:  # `False & x` and `True | x` are known, whatever x is.
             mark = jnp.where((x.mark == KNOWN) & (x.value == (name == "or")), KNOWN, mark)
     return [mark]
 
@@ -188,7 +188,7 @@ def _deliver(touch: Touch, marks: Any, *, in_full: bool = False) -> None:
     old = ref[place]
     gone = [axis for axis in range(old.ndim) if axis not in part.axes]
     marks = marks.reshape((1,) * len(gone) + marks.shape).transpose(np.argsort(gone + part.axes))
-    for axis in part.axes:  # No Ref holds KNOWN, so that can stand for "leave it".
+    for axis in part.axes:  # Memory is never KNOWN, so here that mark means "not stored to".
         end = marks.shape[axis] if in_full else part.size[axis]
         marks = _shifted(marks, axis, moved[axis], old.shape[axis], end, KNOWN)
     ref[place] = jnp.where(marks == KNOWN, old, marks)

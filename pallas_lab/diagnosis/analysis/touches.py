@@ -181,7 +181,7 @@ def window(
             is_slice = isinstance(index, pl.Slice)
             first = value(index.start if is_slice else index)
             if isinstance(first, jax.Array) or jnp.ndim(first):
-                first = as_int32(first)  # If negative, it is a fault wherever Pallas is plain.
+                first = as_int32(first)  # Plain Pallas does not wrap a negative start.
             elif wraps:
                 first = from_the_start(first, most[axis])
             start[axis] = start[axis] + stride[axis] * first

@@ -57,7 +57,8 @@ class _Run:
         inside = self.mark(index, "unwritten") if operand.is_output and not loaded else DATA
         reach = self.starts[index].max(axis=0) + operand.block
         over = [(0, max(int(r) - n, 0), 0) for r, n in zip(reach, operand.shape, strict=True)]
-        outside = self.mark(index, "padding") if self.on_tpu else DATA  # A GPU's is overhang.
+        # On a GPU, reading past the edge is reported as overhang instead.
+        outside = self.mark(index, "padding") if self.on_tpu else DATA
         return lax.pad(jnp.full(operand.shape, inside, MARK), jnp.asarray(outside, MARK), over)
 
     def _memory(self, index: int, marks: Any) -> Memory:
@@ -170,7 +171,8 @@ def leaks(call: Call, footprint: Footprint, *, on_tpu: bool) -> list[Leak]:
         raise CannotTell(f"its programs hold over {MAX_ELEMENTS:,} elements; try smaller arrays")
     run = _Run(call, footprint, on_tpu)
     with jax.default_device(cpu()):
-        quickly = {"xla_backend_optimization_level": 1} if cpu() else None  # It runs once.
+        # Run once: compile fast.
+        quickly = {"xla_backend_optimization_level": 1} if cpu() else None
         results, worst = jax.device_get(jax.jit(run.all_programs).lower().compile(quickly)())
     found = [run.leak(mark) for mark in worst if mark >= MAYBE]
     outputs = [i for i, operand in enumerate(call.operands) if operand.is_output]
