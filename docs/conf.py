@@ -6,7 +6,11 @@ from typing import Any
 project = html_title = "Pallas, from hello-world to IndRNN"
 extensions = ["myst_nb"]
 html_theme = "sphinx_book_theme"
-html_theme_options = {"use_download_button": True, "home_page_in_toc": True}
+html_theme_options = {
+    "use_download_button": True,
+    "home_page_in_toc": True,
+    "navbar_persistent": [],  # The sidebar has a search box already.
+}
 root_doc = "README"
 include_patterns = ["*.md", "docs/*.md", "notebooks/*.ipynb", "pallas_lab/exercises/*.md"]
 exclude_patterns = [".*"]
