@@ -29,8 +29,9 @@ _INSTEAD = {
 _DOT = "Multiply two-dimensional tiles of one dtype, each side at least 16."
 _LAYOUTS = (
     "Mosaic GPU deals each value out to 128 threads in a layout, and found none that suits every "
-    "operation. Keep sizes to multiples of 128, reduce whole values, or choose with "
-    "`plgpu.layout_cast`."
+    "operation. It does not say why. Common causes are a size that is no multiple of 128, a "
+    "reduction of part of a value, and a slice that cuts through a tile. `plgpu.layout_cast` "
+    "chooses a layout."
 )
 # Each compiler is known by its module in `jax.experimental.pallas`.
 _TITLES = {"triton": "Triton", "mosaic_gpu": "Mosaic GPU", "tpu": "Mosaic TPU"}
@@ -66,6 +67,8 @@ _BY_COMPLAINT: dict[str, dict[str, str]] = {
         "loads of two dtypes are. Load each with `plgpu.load(ref, layout=plgpu.Layout.WG_STRIDED("
         "shape, vec_size=2), optimized=False)`, or use `plgpu.layout_cast`.",
         "Unsupported index.*f32": "An index must be an integer. Divide with `//`, not `/`.",
+        "prove the divisibility": "A slice must start at a multiple of its Ref's tile. If yours "
+        "does, say so with `pl.multiple_of`.",
         "(?i)layout|multiple of 128": _LAYOUTS,
     },
     "tpu": {

@@ -169,10 +169,10 @@ class Examination:
             if len(bad := local[wholly if access.clips else local.leave(block)]):
                 kept = ~np.array(self.operand.squeezed, bool)
                 where = Boxes(bad.program, bad.low[:, kept], bad.high[:, kept]).region(0)
-                fix = _COPY_IN_RANGE if access.primitive in COPIES else _INDEX_IN_RANGE
-                if fix == _INDEX_IN_RANGE and not wholly.any() and (local.low >= 0).all():
-                    fix += _SLIDE
-                elif fix == _INDEX_IN_RANGE and self.call.primitives & {"scan", "while"}:
+                before_start, fix = (local.low < 0).any(), _INDEX_IN_RANGE
+                if not wholly.any() and not before_start:  # It only hangs over the end.
+                    fix = _COPY_IN_RANGE if access.primitive in COPIES else fix + _SLIDE
+                elif before_start and access.reads and self.call.primitives & {"scan", "while"}:
                     fix += _IN_A_LOOP
                 who = f" ({self._who(bad.program)})" if self.call.grid else ""
                 yield Finding(

@@ -56,7 +56,10 @@ _FIXES = {
     "check `out_shape`. With BlockSpecs, a Ref has the shape of its block.",
     r"should return None|must return None|returns? a PyTree": "A kernel returns nothing. "
     "Store the result, as in `out_ref[...] = result`.",
-    r"AbstractRef|TransformedRef|Ref[<{]|[Mm]utable array ref": f"{_NOT_A_VALUE} `x_ref[...]`.",
+    r"'AbstractRef' object|TransformedRef('|s cannot)|(got|pass) a Ref|with shape Ref[<{]|"
+    r"[Mm]utable array ref": f"{_NOT_A_VALUE} `x_ref[...]`.",
+    r"_IndexUpdateRef": "That `.at[...]` is on a value, and only a Ref's gives a part of it. To "
+    "keep a Ref, write `ref.at[...]`, since `ref[...]` loads.",
     r"TracerBoolConversionError.* in \[(\]|'__bool__')": "Python's `if`, `and` and `or` need a "
     "value while tracing. Choose with `jnp.where`. To guard a store, use `pl.when`.",
     r"'float' object cannot be|slice\([^)]*\d\.\d|[Ii]nd(ex|ices).* of type float": "An index or "

@@ -47,7 +47,7 @@ def product_tolerance() -> float:
     return 1e-4 if jax.default_backend() == "cpu" else 5e-2
 
 
-def equals(wrong: Callable[..., np.ndarray], within: float = 2e-3) -> Callable[..., bool]:
+def equals(wrong: Callable[..., np.ndarray], within: float = 1e-4) -> Callable[..., bool]:
     """A test for `causes`: the result is what this mistaken function gives."""
     return lambda result, *args: np.allclose(result, wrong(*args), within, within)
 

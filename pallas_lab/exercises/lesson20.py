@@ -87,16 +87,16 @@ EXERCISES = {
         _AXES,
         causes={
             "The last block's keys overlap and count twice. Hide those before `BLOCK * j`.": equals(
-                _counted_twice
+                _counted_twice, within=2e-3
             ),
             "The result has not been divided by the length.": equals(
                 lambda q, k, v: _relu(q, k, v) * q.shape[1], within=0.05
             ),
             "The ReLU is missing: negative scores count too.": equals(
-                lambda q, k, v: _relu(q, k, v) - _relu(-q, k, v)
+                lambda q, k, v: _relu(q, k, v) - _relu(-q, k, v), within=2e-3
             ),
             "Only the last block of keys counts. Add to the carry.": equals(
-                lambda q, k, v: _relu(q, k[:, -BLOCK:], v[:, -BLOCK:])
+                lambda q, k, v: _relu(q, k[:, -BLOCK:], v[:, -BLOCK:]), within=2e-3
             ),
         },
     ),

@@ -12,6 +12,15 @@ from pallas_lab.diagnosis.analysis.launches import Call
 from pallas_lab.exercises.exercise import Exercise, exact_product, normal, uses_tensor_cores
 from pallas_scan import jaxprs
 
+DEPTH = 64
+_NO_FENCE = (
+    "The TMA may read the tile too soon. Put `plgpu.commit_smem()` between the store and the copy."
+)
+_NO_WAIT = (
+    "The program may end before its copy does. End with `plgpu.wait_smem_to_gmem(0)`, where the "
+    "number says how many copies may still be running."
+)
+
 
 def _cases(*sizes: tuple[int, int, int]) -> Callable[[], list[tuple[Any, ...]]]:
     return lambda: [tuple(np.float16(x / 4) for x in normal((m, k), (k, n))) for m, k, n in sizes]
@@ -19,16 +28,40 @@ def _cases(*sizes: tuple[int, int, int]) -> Callable[[], list[tuple[Any, ...]]]:
 
 def _stores_safely(call: Call) -> str | None:
     """No interpreter sees these mistakes, so look at the order of the kernel's operations."""
-    names = [e.primitive.name for e in jaxprs.equations(call.body)]
-    if "copy_smem_to_gmem" not in names:
+    if "copy_smem_to_gmem" not in call.primitives:
         return "The values are right, but they should go out with `plgpu.copy_smem_to_gmem`."
-    copy = names.index("copy_smem_to_gmem")
-    store = max(i for i, name in enumerate(names[:copy]) if name in ("swap", "store"))
-    if "commit_smem" not in names[store:copy]:
-        return "The TMA may read the tile too soon. Put `plgpu.commit_smem()` before the copy."
-    if "wait_smem_to_gmem" not in names[copy:]:
-        return "The program may end before its copy does. Add `plgpu.wait_smem_to_gmem(0)`."
-    return None
+    needs_fence, group_is_open, groups_running = False, False, 0
+    for equation in jaxprs.equations(call.body):
+        name = equation.primitive.name
+        if name in ("swap", "store"):
+            needs_fence = True
+        elif name == "commit_smem":
+            needs_fence = False
+        elif name == "copy_smem_to_gmem":
+            if needs_fence:
+                return _NO_FENCE
+            group_is_open = True
+        elif name == "wait_smem_to_gmem":
+            # JAX 0.10 passes the count as an operand, and later versions as a parameter.
+            operands: Any = equation.invars
+            allowed = operands[0].val if operands else equation.params["n"]
+            groups_running = min(groups_running, allowed)
+        if name == "commit_group" or equation.params.get("commit_group"):
+            group_is_open, groups_running = False, groups_running + 1
+    if group_is_open:
+        return "No wait covers a copy whose group is never closed. Leave `commit_group` on."
+    return _NO_WAIT if groups_running else None
+
+
+def _drops_tails(result: np.ndarray, a: np.ndarray, b: np.ndarray) -> bool:
+    """Whether each quarter of the sum, padded too little, stops at its last whole step."""
+    k = np.arange(len(b))
+    for multiple in (1, DEPTH, 2 * DEPTH):
+        quarter = (len(b) + -len(b) % multiple) // 4
+        kept = k % quarter < quarter - quarter % DEPTH
+        if np.allclose(result, exact_product(a[:, kept], b[kept]), 1e-4, 1e-4):
+            return True
+    return False
 
 
 def _has_four_programs(call: Call) -> str | None:
@@ -55,5 +88,9 @@ EXERCISES = {
         cases=_cases((128, 256, 128), (128, 600, 128)),
         rule=_has_four_programs,
         computes_outside=True,
+        causes={
+            "`tile_product` takes only whole steps of `DEPTH`, so each quarter has lost its end. "
+            "Pad `k` to a multiple of `4 * DEPTH`.": _drops_tails
+        },
     ),
 }

@@ -64,5 +64,5 @@ def why_not_a_kernel(exercise: Exercise, jaxpr: Any) -> str | None:
         if name in exercise.avoids:
             return f"Do without the `{name}` outside the kernel. The hints say how."
         if not (name in _MOVES or exercise.computes_outside):
-            return f"`{name}` happens outside the kernel. Move that work inside."
+            return f"`{name}` happens outside the kernel. Move it inside, if the task needs it."
     return None

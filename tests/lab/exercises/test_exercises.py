@@ -243,6 +243,18 @@ ADVICE = [
     ("20a", "key <= query", "key >= 0", "do not mask later keys"),
     ("20b", "zeros()) / length", "zeros())", "not been divided by the length"),
     ("20b", "(scores > 0) & ", "", "ReLU is missing"),
+    ("21a", "number // (n // TILE), number % (n // TILE)", "number % (n // TILE), number // (n // TILE)", r"^(?!.*(\bpad\b|carry)).*keep it in range"),
+    ("21b", "wait_smem_to_gmem(0)", "wait_smem_to_gmem(1)", "may end before its copy"),
+    ("21b", "(tile, out_ref)", "(tile, out_ref, commit_group=False)", "never closed"),
+    ("21b", "(tile, out_ref)", "(out_ref, tile)", r"must be a SMEM reference[^`]*`\.$"),
+    ("21c", "% (4 * DEPTH)", "% DEPTH", "each quarter has lost its end"),
+    ("21c", "a_ref.at[:, mine]", "a_ref[:, mine]", r"since `ref\[...\]` loads\.$"),
+    ("22a", "0.01 * total * total", "0.0001 * total * total", "^(?!.*alone).*values are wrong"),
+    ("22b", "g_ref[...] * ", "", "multiplied by its `g`"),
+    ("22b", "jnp.exp(row - total)", "jnp.exp(row) / jnp.exp(row).sum()", "`exp` is out of range"),
+    ("22c", "log_sum_exp(row)", "jnp.log(jnp.exp(row).sum())", "`exp` is out of range"),
+    ("22c", "-1e30", "0", "counts the padding"),
+    ("22c", "-1e30", "-100", r"float32\[3, 5\].*values are wrong"),
 ]  # fmt: skip
 
 
