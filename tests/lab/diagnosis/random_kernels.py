@@ -94,7 +94,9 @@ def tpu_sum(c):
         inside = 128 * k + column < width + (mask == "loose")
         inside = 8 * i + row < rows if mask == "rows" else inside
         tile = x_ref[...]
-        tile = {"none": tile, "times": tile * inside}.get(mask, jnp.where(inside, tile, 0.0))
+        # XLA turns a product with booleans into a select, which would hide 0 * NaN.
+        zero_or_one = jnp.clip(width - 128 * k - column, 0, 1).astype("float32")
+        tile = {"none": tile, "times": tile * zero_or_one}.get(mask, jnp.where(inside, tile, 0.0))
         if how == "loop":
             tile = lax.fori_loop(0, 2, lambda _, half: half + tile / 2, jnp.zeros((8, 128)))
         total[...] += tile @ jnp.ones((128, 128)) if how == "dot" else tile.sum(1, keepdims=True)
