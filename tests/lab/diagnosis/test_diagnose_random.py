@@ -61,6 +61,8 @@ def test_against_the_mosaic_gpu_interpreter(family, seed):
     params = gpu_params(detect_races=family is not gpu_pipeline)
     fault = what_goes_wrong(case, params, gpu_interpreter.get_races)
     gpu_interpreter.gpu_callbacks.reset_gpu_interpret_mode_state()
+    if choices.made.get("programs to a row", 1) > 1:  # JAX 0.10's detector misses this race.
+        fault = fault or "a race"
     if family is gpu_pipeline and not fault and choices.made["steps"] > choices.made["apart"]:
         # The two programs overlap. They store equal values there, which `diagnose` cannot prove.
         (finding,) = diagnose(case.launch(False), case.x, target="H100")
