@@ -16,11 +16,18 @@ from pallas_lab.compilers.machine_code import MachineCode
 from pallas_scan.children import run_python
 
 pytestmark = pytest.mark.once
+HOW_TO_GET = "Python 3.12" if jax.__version_info__ < (0, 11) else "python -m pallas_lab.compilers"
 
 
 @pytest.fixture(autouse=True)
 def no_compilers(monkeypatch):
     monkeypatch.setenv(jobs.ENVIRONMENT, "")
+
+
+@pytest.fixture
+def newer_jax(monkeypatch):
+    """JAX 0.10 cannot use the compilers, so it does not look for them."""
+    monkeypatch.setattr(jobs, "jax_is_before", lambda *version: False)
 
 
 def test_a_report_shows_a_row_for_each_launch():
@@ -36,7 +43,7 @@ def test_an_unknown_target_is_named():
         compile_reports("gpu", {"f": jnp.abs}, jnp.ones(1))
 
 
-def test_compilers_are_found_next_to_the_environment(monkeypatch, tmp_path):
+def test_compilers_are_found_next_to_the_environment(newer_jax, monkeypatch, tmp_path):
     monkeypatch.delenv(jobs.ENVIRONMENT)
     monkeypatch.setattr(sys, "prefix", str(tmp_path / "env"))
     (python := tmp_path / "env-compilers/bin/python").mkdir(parents=True)
@@ -48,7 +55,7 @@ def test_compilers_are_found_next_to_the_environment(monkeypatch, tmp_path):
         jobs.python_for("T4")
 
 
-def test_without_libtpu_a_gpu_is_compiled_live_and_a_tpu_is_not(monkeypatch, tmp_path):
+def test_without_libtpu_a_gpu_is_compiled_live_and_a_tpu_is_not(newer_jax, monkeypatch, tmp_path):
     (tmp_path / "bin/python").mkdir(parents=True)
     monkeypatch.setenv(jobs.ENVIRONMENT, str(tmp_path))
     monkeypatch.setattr(jobs, "live", lambda python, work, target: {"target": target})
@@ -62,7 +69,7 @@ def test_without_libtpu_a_gpu_is_compiled_live_and_a_tpu_is_not(monkeypatch, tmp
 @pytest.mark.parametrize(
     ("target", "x", "error", "message"),
     [
-        ("T4", np.ones(1), RuntimeError, "python -m pallas_lab.compilers"),
+        ("T4", np.ones(1), RuntimeError, HOW_TO_GET),
         ("v5e", np.ones(1), ValueError, "target must be one of"),
         ("T4", jax.ShapeDtypeStruct((1,), "float32"), TypeError, "needs arrays"),
         ("T4", np.zeros(2**25, "float32"), Unsupported, "limit for a launch is 67,108,864"),
