@@ -9,7 +9,6 @@ from jax._src.pallas.mosaic.interpret import interpret_pallas_call as tpu_interp
 from jax._src.pallas.mosaic_gpu.interpret import interpret_pallas_call as gpu_interpreter
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_lab import diagnose
 from pallas_scan.compat import gpu_interpreter as gpu_params
 from pallas_scan.hardware import DEVICES, standing_in
 from tests.lab.diagnosis.random_kernels import MUTATIONS, draw, gpu_pipeline, judge, seeds
@@ -63,9 +62,4 @@ def test_against_the_mosaic_gpu_interpreter(family, seed):
     gpu_interpreter.gpu_callbacks.reset_gpu_interpret_mode_state()
     if choices.made.get("programs to a row", 1) > 1:  # JAX 0.10's detector misses this race.
         fault = fault or "a race"
-    if family is gpu_pipeline and not fault and choices.made["steps"] > choices.made["apart"]:
-        # The two programs overlap. They store equal values there, which `diagnose` cannot prove.
-        (finding,) = diagnose(case.launch(False), case.x, target="H100")
-        assert finding.kind == "unanalysed" and "store equal values" in finding.message
-    else:
-        judge(case, choices, fault, "H100")
+    judge(case, choices, fault, "H100")
