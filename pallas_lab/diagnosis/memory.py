@@ -169,7 +169,8 @@ class Examination:
             if len(bad := local[wholly if access.clips else local.leave(block)]):
                 kept = ~np.array(self.operand.squeezed, bool)
                 where = Boxes(bad.program, bad.low[:, kept], bad.high[:, kept]).region(0)
-                before_start, fix = (local.low < 0).any(), _INDEX_IN_RANGE
+                before_start = (local.low < 0).any()
+                fix = _INDEX_IN_RANGE
                 if not wholly.any() and not before_start:  # It only hangs over the end.
                     fix = _COPY_IN_RANGE if access.primitive in COPIES else fix + _SLIDE
                 elif before_start and access.reads and self.call.primitives & {"scan", "while"}:

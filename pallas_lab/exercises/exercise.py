@@ -52,6 +52,11 @@ def equals(wrong: Callable[..., np.ndarray], within: float = 1e-4) -> Callable[.
     return lambda result, *args: np.allclose(result, wrong(*args), within, within)
 
 
+def overflows(result: np.ndarray, x: np.ndarray, *_: Any) -> bool:
+    """A test for `causes`: the result is not finite, and `exp(x)` is out of float32's range."""
+    return not np.isfinite(result).all() and np.abs(x).max() > 80
+
+
 def normal(*shapes: tuple[int, ...]) -> tuple[np.ndarray, ...]:
     rng = np.random.default_rng(0)
     return tuple(rng.standard_normal(shape, np.float32) for shape in shapes)

@@ -8,7 +8,7 @@ import numpy as np
 from jax.experimental import pallas as pl
 
 from pallas_lab.diagnosis.analysis.launches import Call
-from pallas_lab.exercises.exercise import Exercise, equals, normal
+from pallas_lab.exercises.exercise import Exercise, equals, normal, overflows
 
 
 def _pairs() -> list[tuple[Any, ...]]:
@@ -42,9 +42,7 @@ EXERCISES = {
             "The total counts the padding. Pad with a number whose `exp` is 0.": equals(
                 lambda x: _softmax(np.pad(x, [(0, 0), (0, -x.shape[1] % 128)]))[:, : x.shape[1]]
             ),
-            "`exp` is out of range. Subtract each row's own maximum.": lambda result, x: (
-                np.isnan(result).any() and np.abs(x).max() > 80
-            ),
+            "`exp` is out of range. Subtract each row's own maximum.": overflows,
         },
     ),
 }

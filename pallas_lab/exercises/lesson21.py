@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from pallas_lab.diagnosis.analysis.launches import Call
-from pallas_lab.exercises.exercise import Exercise, exact_product, normal, uses_tensor_cores
+from pallas_lab.exercises.exercise import Exercise, equals, exact_product, normal, uses_tensor_cores
 from pallas_scan import jaxprs
+from pallas_scan.shapes import round_up
 
 DEPTH = 64
 _NO_FENCE = (
@@ -53,15 +54,16 @@ def _stores_safely(call: Call) -> str | None:
     return _NO_WAIT if groups_running else None
 
 
+def _without_tails(a: np.ndarray, b: np.ndarray, padded_to: int) -> np.ndarray:
+    """The product if each quarter of the sum stops at its last whole step."""
+    quarter = round_up(len(b), padded_to) // 4
+    kept = np.arange(len(b)) % quarter < quarter - quarter % DEPTH
+    return exact_product(a[:, kept], b[kept])
+
+
 def _drops_tails(result: np.ndarray, a: np.ndarray, b: np.ndarray) -> bool:
-    """Whether each quarter of the sum, padded too little, stops at its last whole step."""
-    k = np.arange(len(b))
-    for multiple in (1, DEPTH, 2 * DEPTH):
-        quarter = (len(b) + -len(b) % multiple) // 4
-        kept = k % quarter < quarter - quarter % DEPTH
-        if np.allclose(result, exact_product(a[:, kept], b[kept]), 1e-4, 1e-4):
-            return True
-    return False
+    too_little = (1, DEPTH, 2 * DEPTH)
+    return any(equals(partial(_without_tails, padded_to=n))(result, a, b) for n in too_little)
 
 
 def _has_four_programs(call: Call) -> str | None:

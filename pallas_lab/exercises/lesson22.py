@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pallas_lab.exercises.exercise import Exercise, equals, normal
+from pallas_lab.exercises.exercise import Exercise, equals, normal, overflows
 
 
 def _totals(logits: np.ndarray) -> np.ndarray:
@@ -46,10 +46,6 @@ def _padded_with_zeros(logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
     return _loss_or_zero(np.pad(logits, [(0, 0), (0, -logits.shape[1] % 128)]), targets)
 
 
-def _overflows(result: np.ndarray, logits: np.ndarray, *_: Any) -> bool:
-    return not np.isfinite(result).all() and np.abs(logits).max() > 80
-
-
 _OUT_OF_RANGE = "`exp` is out of range on these logits. Subtract each row's own maximum first."
 _WHOLE = (8, 128), (16, 384, 120)
 _on_a_t4 = partial(Exercise, targets=("gpu",), emulated_on="T4")
@@ -68,7 +64,7 @@ EXERCISES = {
             "Each row must be multiplied by its `g`.": equals(
                 lambda logits, targets, g: _gradient(logits, targets, np.ones_like(g))
             ),
-            _OUT_OF_RANGE: _overflows,
+            _OUT_OF_RANGE: overflows,
         },
     ),
     "22c": _on_a_t4(
@@ -79,7 +75,7 @@ EXERCISES = {
             "The sum counts the padding. Pad with a logit whose `exp` is 0.": equals(
                 _padded_with_zeros
             ),
-            _OUT_OF_RANGE: _overflows,
+            _OUT_OF_RANGE: overflows,
         },
     ),
 }
