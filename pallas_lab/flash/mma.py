@@ -10,7 +10,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
@@ -23,6 +22,15 @@ from pallas_scan.compat import Ref, barrier
 
 _IN_REGISTERS = 128  # The most columns of its own blocks that a program holds in registers.
 _FOR_TILES = 62 * 1024  # A T4's shared memory, less what Mosaic GPU keeps for reductions.
+
+
+def _add_in_order(total: Array, a: Array, b: Array) -> Array:
+    """`total + a @ b` for the interpreter, with the terms added from first to last.
+
+    The backward pass works the scores out again as `k @ q.T`, and needs the very same numbers. A
+    CPU's own product chooses its order by the shapes, and a huge score then rounds differently.
+    """
+    return lax.fori_loop(0, len(b), lambda i, total: total + jnp.outer(a[:, i], b[i]), total)
 
 
 class Mma(Cores):
@@ -158,7 +166,7 @@ class Mma(Cores):
     def _product(self, total: Array, a: Array, tile: Ref, *, transposed: bool = False) -> Array:
         if self.interpret:
             a, b = (x.astype(jnp.float32) for x in (a, tile[...]))
-            return total + jnp.dot(a, b.T if transposed else b, precision=jax.lax.Precision.HIGHEST)
+            return _add_in_order(total, a, b.T if transposed else b)
         b = tensor_cores.load(tile, self._layout("RHS"), transposed=transposed)
         return tensor_cores.mma(total, a, b)
 
