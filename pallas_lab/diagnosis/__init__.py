@@ -9,7 +9,7 @@ from typing import Any
 import jax.extend.core as jex
 
 from pallas_lab.devices import find_target, simulate
-from pallas_lab.diagnosis import flow, gpu, memory, mistakes, tpu
+from pallas_lab.diagnosis import divisions, flow, gpu, memory, mistakes, tpu
 from pallas_lab.diagnosis.analysis.footprint import follow
 from pallas_lab.diagnosis.analysis.launches import CannotTell, check_function, describe, trace
 from pallas_lab.diagnosis.analysis.tracing import route_of
@@ -87,7 +87,7 @@ def diagnose(f: Callable[..., Any], *args: Any, target: str = "gpu") -> Findings
         if mistakes.asks_the_device(error):
             return Findings([unanalysed("the function", "it asks the real device")], title)
         return Findings(
-            [Finding("unsupported", mistakes.as_a_body(f) or mistakes.explain(error))], title
+            [Finding("unsupported", mistakes.as_a_body(f) or mistakes.explain(error, f))], title
         )
     if not launches:
         return Findings([unanalysed("the function", "it launches no Pallas kernel")], title)
@@ -97,4 +97,6 @@ def diagnose(f: Callable[..., Any], *args: Any, target: str = "gpu") -> Findings
         found = _examine(launch, device)
         advice = {"unanalysed": _TRY_EMULATING} if _can_be_emulated(launch[0], device) else {}
         findings += [Finding(x.kind, which + x.message + advice.get(x.kind, "")) for x in found]
+    if division := divisions.blame(" ".join(x.message for x in findings), f):
+        return Findings([Finding("unsupported", division)], title)  # The rest follow from it.
     return Findings(without_repeats(findings), title)

@@ -13,7 +13,9 @@ from pallas_lab.diagnosis.analysis.footprint import Access, Footprint, in_array
 from pallas_lab.diagnosis.analysis.launches import Call, CannotTell, Operand
 from pallas_lab.diagnosis.analysis.touches import COPIES
 from pallas_lab.diagnosis.findings import Finding, unanalysed
-from pallas_lab.diagnosis.mistakes import readers_line, why_never_stored
+from pallas_lab.diagnosis.mistakes import why_never_stored
+from pallas_lab.diagnosis.overlaps import is_harmless
+from pallas_lab.diagnosis.source import readers_line
 from pallas_scan import jaxprs
 
 _OVERHANG = "A GPU can then touch the next row or another array, so pad the array to whole blocks."
@@ -39,47 +41,6 @@ def name_programs(call: Call, programs: Sequence[int] | np.ndarray) -> str:
         return f"program {names[0]}"
     last = f"{len(distinct) - 3:,} more" if len(distinct) > 3 else names.pop()
     return f"programs {', '.join(names)} and {last}"
-
-
-def _overlap_is_harmless(call: Call, footprint: Footprint) -> bool:
-    """Whether programs that overlap provably write equal values, as `indrnn`'s last block does.
-
-    They do if the body is pointwise, never reads an output or writes an input, and works on
-    one window of the last axis, and perhaps the first, at positions on the other axes that its
-    position in the output fixes.
-    """
-    has_blocks = not all(operand.is_whole for operand in call.operands)
-    if has_blocks or not footprint.pointwise or footprint.opaque:
-        return False
-    inputs = [i for i, operand in enumerate(call.operands) if not operand.is_output]
-    if call.aliases or any(a.reads and a.operand not in inputs for a in footprint.accesses):
-        return False
-    if any(a.writes and a.operand in inputs for a in footprint.accesses):
-        return False
-    count = len(call.programs)
-    live = [access for access in footprint.accesses if len(access.local)]
-    if any((np.bincount(a.local.program) != len(a.local) // count).any() for a in live):
-        return False
-    if any(len(a.local) % count or not a.local.low.shape[1] for a in live):
-        return False
-    spans = [np.stack([a.local.low, a.local.high], -1) for a in live]
-    spans = [span.reshape(count, -1, *span.shape[1:]) for span in spans]  # Program, turn, axis, end
-    ends = [-1, 0] if min(span.shape[2] for span in spans) > 1 else [-1]
-    agreed = [i for i in ends if all((s[:, :, i] == spans[0][:, :1, i]).all() for s in spans)]
-    if -1 not in agreed:
-        return False
-    window = spans[0][:, 0, agreed].reshape(count, -1)
-    everything = np.hstack([np.delete(span, agreed, 2).reshape(count, -1) for span in spans])
-    _, family = np.unique(everything, axis=0, return_inverse=True)
-    if len(np.unique(np.c_[family, window], axis=0)) < count:
-        return False  # Two programs do the very same work, which nobody intends.
-    # Programs of one family differ in their window alone. Different families must not meet.
-    for index, operand in enumerate(call.operands):
-        writes = [a for a in live if a.operand == index and a.writes]
-        boxes = in_array(writes, call.starts(operand))
-        if Cover(Boxes(family[boxes.program], boxes.low, boxes.high), operand.shape).shared.any():
-            return False
-    return True
 
 
 def tpu_clashes(call: Call, blocks: Boxes) -> tuple[np.ndarray, np.ndarray]:
@@ -214,7 +175,8 @@ class Examination:
                 "and check that the index map reaches every block."
             )
             if self.writes_known and not any(access.writes for access in self.accesses):
-                fix = why_never_stored(self.call.body, self.operand.name)
+                is_shared = self.operand.is_whole and len(self.call.programs) > 1
+                fix = why_never_stored(self.call.body, self.operand.name, is_shared=is_shared)
             elif not self.call.grid and not self.call.primitives & {*COPIES}:
                 fix = "Every element needs a store, so check the indices of yours."
             elif any(access.pipelined for access in self.accesses):
@@ -298,7 +260,7 @@ class Examination:
         if call.threads_cooperate:  # Count them as one. `_waits` reports them as unanalysed.
             actor -= actor % call.threads
         meeting = self._meeting(actor)
-        if not (meeting and self.footprint) or _overlap_is_harmless(call, self.footprint):
+        if not (meeting and self.footprint) or is_harmless(call, self.footprint):
             return
         if self._only_slides():
             why = "its last block slides back, which is harmless only if both store equal values"

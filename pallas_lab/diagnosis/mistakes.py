@@ -4,30 +4,23 @@ from __future__ import annotations
 
 import ast
 import inspect
-import linecache
 import re
-import sysconfig
 import textwrap
 import traceback
-from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import jax
 import numpy as np
 
-_LIBRARIES = (
-    sysconfig.get_path("stdlib"),
-    str(Path(jax.__file__).parent.parent),
-    *(str(Path(__file__).parents[2] / name) for name in ("pallas_lab", "pallas_scan")),
-)
+from pallas_lab.diagnosis import divisions
+from pallas_lab.diagnosis.source import function_at, readers_frames, readers_line, syntax
+
 _STATIC = ("shape", "dtype", "ndim", "size")
 _WHILE_TRACING = "That was while tracing, so no compiler has seen the kernel yet."
 _NOT_A_VALUE = "A Ref is a place in memory, and not a value. Load from it first, as in"
 _ABOUT_AN_OPERAND = r"Ref[<{]|AbstractRef|TransformedRef|array ref|operand|between|scalar arguments"
 _DEVICE_QUERY = re.compile(r"devices\(.*\)|get_default_device|cuda_versions|core_count")
-# A pattern of the error's type, its text and the calls below the reader's line, and what to do.
-# The first match wins.
+# A pattern in what `_facts` says of an error, and what to do. The first match wins.
 _FIXES = {
     r"only supports input-only": "Before Hopper a pipeline can only fetch. Drop `out_specs`, and "
     "store to the output's own Ref in each step.",
@@ -37,6 +30,8 @@ _FIXES = {
     r"Only interpret mode|CPU.*mosaic_gpu|mpmd_map.*cpu": "This device has no compiler for that "
     "launch. Use `lab.pallas_call`, or call a `plgpu.kernel` inside "
     "`with plgpu.force_gpu_interpret_mode():`.",
+    r"Triton support is only": "A plain `pl.pallas_call` goes to Triton. Launch with "
+    "`lab.pallas_call`, which takes the same arguments.",
     r"unbound axis name": "`lax.axis_index` takes one of a `plgpu.kernel`'s `grid_names`. With "
     "`lab.pallas_call`, use `pl.program_id(axis)`, where the axis is a number.",
     r"pallas_call\(\).*('grid_names'|'out_type'|'scratch_types'|'out_shape')": "`lab.pallas_call` "
@@ -52,18 +47,21 @@ _FIXES = {
     r"Invalid dtype for": "A store does not convert. Write `value.astype(out_ref.dtype)`, or "
     "change the dtype in `out_shape`.",
     r"Invalid shape for|Incompatible shapes for broadcasting": "A value must have the shape of "
-    "the place where it is stored, or of what it is combined with. Print both shapes, and "
-    "check `out_shape`. With BlockSpecs, a Ref has the shape of its block.",
+    "the place where it is stored, or of what it is combined with. Print the `.shape` of "
+    "the value and of the Ref, and check `out_shape`.",
     r"should return None|must return None|returns? a PyTree": "A kernel returns nothing. "
     "Store the result, as in `out_ref[...] = result`.",
     r"'AbstractRef' object|TransformedRef('|s cannot)|(got|pass) a Ref|with shape Ref[<{]|"
     r"[Mm]utable array ref": f"{_NOT_A_VALUE} `x_ref[...]`.",
     r"_IndexUpdateRef": "That `.at[...]` is on a value, and only a Ref's gives a part of it. To "
     "keep a Ref, write `ref.at[...]`, since `ref[...]` loads.",
+    r"TracerBoolConversionError.* at `(el)?if ": "Python's `if` needs a value while tracing. "
+    "Choose between values with `jnp.where`, or guard a store with `pl.when`.",
     r"TracerBoolConversionError.* in \[(\]|'__bool__')": "Python's `if`, `and` and `or` need a "
-    "value while tracing. Choose with `jnp.where`. To guard a store, use `pl.when`.",
-    r"'float' object cannot be|slice\([^)]*\d\.\d|[Ii]nd(ex|ices).* of type float": "An index or "
-    "a size must be an integer, and `/` always gives a float. Divide with `//`.",
+    "value while tracing. Choose with `jnp.where`.",
+    r"DShapedArray|dynamic.*size|[Ss]hapes must be.*Trace": "A size must be known while tracing, "
+    "and only a start may be traced. `pl.ds` takes a start and a size, and not a start and a stop: "
+    "row `i` is `pl.ds(i, 1)`.",
     r"TracerBoolConversionError.*'from_slice'|[Ss]lice.*Tracer": "A traced number cannot end a "
     "Python slice. Use `pl.ds(start, size)`.",
     r"TracerIntegerConversionError": "A traced number cannot end a Python slice or a `range`. "
@@ -72,15 +70,17 @@ _FIXES = {
     r"JAX arrays are immutable": "Only a Ref can be stored to. Assign to `out_ref[...]`.",
     r"Index map function": "An index map returns one block index for each axis of the array.",
     r"Block shape for": "A block shape has one size for each axis of the array.",
+    r"positional argument.*to_block_mapping.*prefetching": "An index map takes one argument for "
+    "each axis of the grid. The prefetched Refs come after those.",
     r"positional argument.*to_block_mapping": "An index map takes one argument for each axis of "
-    "the grid. Any prefetched Refs come after those.",
+    "the grid.",
     r"positional argument.*'(_trace_kernel_to_jaxpr|kernel_body)'": "A kernel takes one Ref for "
-    "each input, and then one for each output. Any scratch buffers come last.",
+    "each input, then one for each output, and then any others that its launch asks for.",
     r"[Pp]ytree for `(in|out)_specs`": "Give one BlockSpec for each input and each output.",
     r"carry.*(equal types|same pytree)|carry (input|output)": "A loop must return its carry with "
     "the shape and dtype that it started with.",
-    r"[Oo]ut.of.bound": "A fixed index or slice must lie inside the Ref. With BlockSpecs, that "
-    "is the block and not the whole array.",
+    r"[Oo]ut.of.bound": "A fixed index or slice must lie inside the Ref. Print its `.shape`, "
+    "which may be that of a part of the array.",
 }
 
 
@@ -95,64 +95,38 @@ def summary(error: BaseException, limit: int = 400) -> str:
     return textwrap.shorten(named, limit, placeholder=" …").rstrip(":")
 
 
-def readers_line(file: str | None, number: int | None) -> str | None:
-    """A line of source as Markdown, unless it is a library's."""
-    if not (file and number) or file.startswith(_LIBRARIES):
-        return None
-    text = linecache.getline(file, number).strip()
-    return f"line {number}, `{text}`" if text else f"line {number}"
-
-
-def _readers_frames(error: BaseException) -> list[tuple[FrameType, int]]:
-    """Generated code, such as a dataclass's, has no file of its own, so its module's counts."""
-    return [
-        (frame, number)
-        for frame, number in traceback.walk_tb(error.__traceback__)
-        if not frame.f_code.co_filename.startswith(_LIBRARIES)
-        and not str(frame.f_globals.get("__file__")).startswith(_LIBRARIES)
-    ]
-
-
-def _syntax(file: str) -> list[ast.AST]:
-    try:
-        return list(ast.walk(ast.parse("".join(linecache.getlines(file)))))
-    except SyntaxError:  # A cell with IPython's magics.
-        return []
-
-
-def _function_at(file: str, line: int) -> list[ast.AST]:
-    functions = (n for n in _syntax(file) if isinstance(n, ast.FunctionDef) and n.lineno == line)
-    return list(ast.walk(next(functions, ast.Pass())))
-
-
 def _kernel_named_by(error: BaseException, pattern: str) -> tuple[str, list[ast.AST]]:
     """The file and the syntax of the kernel, where JAX objects to it only at the launch."""
     if not (found := re.search(rf" at (.+):(\d+) {pattern}", str(error))):
         return "", []
-    return found[1], _function_at(found[1], int(found[2]))
+    return found[1], function_at(found[1], int(found[2]))
 
 
-def why_never_stored(body: Any, name: str) -> str:
-    """What to say of an output that the kernel with this jaxpr has no store to."""
+def why_never_stored(body: Any, name: str, *, is_shared: bool) -> str:
+    """What to say of an output that the kernel with this jaxpr has no store to.
+
+    `is_shared` says that every program gets the whole of it, so that none may store to it all.
+    """
+    fix = f"Write `{name}[...] = value`."
+    if is_shared:
+        fix = f"Store to this program's own part of it, as in `{name}[pl.ds(start, size)] = value`."
     file, start = body.debug_info.func_filename or "", body.debug_info.func_lineno or 0
-    for node in _function_at(file, start):
+    for node in function_at(file, start):
         rebinds = isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Store)
         if rebinds and (line := readers_line(file, getattr(node, "lineno", None))):
-            return (
-                f"On {line}, `=` only gives the name to another value. Write `{name}[...] = value`."
-            )
+            return f"On {line}, `=` only gives the name to another value. {fix}"
     where = f" on {line}," if (line := readers_line(file, start)) else ""
-    return f"The kernel{where} never stores to it. Write `{name}[...] = value`."
+    return f"The kernel{where} never stores to it. {fix}"
 
 
 def _ref_as_a_value(error: BaseException) -> str | None:
     """Where the line that failed does arithmetic on a Ref."""
-    if not (frames := _readers_frames(error)) or not re.search(_ABOUT_AN_OPERAND, str(error)):
+    if not (frames := readers_frames(error)) or not re.search(_ABOUT_AN_OPERAND, str(error)):
         return None
     frame, number = frames[-1]
     in_a_call = "scalar arguments" in str(error)  # A kernel's own helpers may rightly take a Ref.
     arithmetic = ast.Call if in_a_call else (ast.BinOp, ast.UnaryOp, ast.Compare)
-    for node in (n for n in _syntax(frame.f_code.co_filename) if isinstance(n, arithmetic)):
+    for node in (n for n in syntax(frame.f_code.co_filename) if isinstance(n, arithmetic)):
         for name in (n for n in ast.iter_child_nodes(node) if isinstance(n, ast.Name)):
             value = frame.f_locals.get(name.id)
             if name.lineno == number and "Ref" in type(getattr(value, "aval", value)).__name__:
@@ -161,18 +135,23 @@ def _ref_as_a_value(error: BaseException) -> str | None:
     return None
 
 
+def reading_a_block_spec(error: BaseException) -> dict[str, Any] | None:
+    """JAX's local variables, if the error came while it checked a BlockSpec or traced its map."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return next((dict(f.f_locals) for f in frames if f.f_code.co_name == "to_block_mapping"), None)
+
+
 def _place(error: BaseException) -> str:
     """The start of a sentence that blames the reader's line, which may not be the one running."""
     file, nodes = _kernel_named_by(error, "should return None")
     lines = [readers_line(file, n.lineno) for n in nodes if isinstance(n, ast.Return)]
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        if frame.f_code.co_name == "to_block_mapping" and "positional argument" in str(error):
-            index_map = frame.f_locals["self"].index_map
-            code = getattr(getattr(index_map, "index_map", index_map), "__code__", None)
-            lines.append(code and readers_line(code.co_filename, code.co_firstlineno))
+    if (mapping := reading_a_block_spec(error)) and "positional argument" in str(error):
+        index_map = mapping["self"].index_map
+        code = getattr(getattr(index_map, "index_map", index_map), "__code__", None)
+        lines.append(code and readers_line(code.co_filename, code.co_firstlineno))
     for line in filter(None, lines):
         return f"Because of {line}, it"
-    for frame, number in _readers_frames(error)[-1:]:
+    for frame, number in readers_frames(error)[-1:]:
         return f"In `{frame.f_code.co_name}`, {readers_line(frame.f_code.co_filename, number)},"
     return "It"
 
@@ -186,7 +165,7 @@ def _captured(error: BaseException) -> str | None:
     only_sizes = [n.value for n in nodes if isinstance(n, ast.Attribute) and n.attr in _STATIC]
     only_sizes += [a for n in nodes if isinstance(n, ast.Call) for a in n.args if _is_len(n)]
     scope: dict[str, object] = {}
-    for frame, _ in _readers_frames(error):
+    for frame, _ in readers_frames(error):
         scope |= {**frame.f_globals, **frame.f_locals}
     for name in sorted(names, key=lambda n: (n.lineno, n.col_offset)):
         outside = name.id not in own and isinstance(scope.get(name.id), jax.Array | np.ndarray)
@@ -221,15 +200,31 @@ def asks_the_device(error: BaseException) -> bool:
     return bool(_DEVICE_QUERY.search(line)) or "Unknown backend" in str(error)
 
 
-def explain(error: BaseException, otherwise: str = _WHILE_TRACING) -> str:
-    """Where it went wrong, what JAX said, and the usual fix if there is one."""
-    if known := _captured(error) or _ref_as_a_value(error):
-        return known
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    for readers, _ in _readers_frames(error)[-1:]:
+def _facts(error: BaseException) -> str:
+    """The error, the calls below the reader's line, that line, and any prefetching."""
+    frames, line = [frame for frame, _ in traceback.walk_tb(error.__traceback__)], ""
+    for readers, number in readers_frames(error)[-1:]:
         frames = frames[frames.index(readers) + 1 :]
+        line = (readers_line(readers.f_code.co_filename, number) or "").partition(", ")[2]
     callers = [frame.f_code.co_name for frame in frames]
-    text = f"{type(error).__name__}: {error} in {callers}"
-    fixes = (fix for pattern, fix in _FIXES.items() if re.search(pattern, text, re.DOTALL))
+    given = (reading_a_block_spec(error) or {}).get("index_map_avals", ())
+    prefetching = " prefetching" * any("Ref" in type(aval).__name__ for aval in given)
+    return f"{type(error).__name__}: {error} in {callers} at {line}{prefetching}"
+
+
+def complaint(error: BaseException) -> str:
+    """An error's text. One of JAX's bare assertions has none, so its local variables stand in."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return str(error) or (repr(frames[-1].f_locals) if frames else "")
+
+
+def explain(error: BaseException, f: Any, otherwise: str = _WHILE_TRACING) -> str:
+    """Where `f` went wrong, what JAX said, and the usual fix if there is one."""
+    known = _captured(error) or _ref_as_a_value(error)
+    if known := known or divisions.blame(complaint(error), f):
+        return known
+    facts = _facts(error)
+    fixes = (fix for pattern, fix in _FIXES.items() if re.search(pattern, facts, re.DOTALL))
     said = summary(error, 240).replace("`", "'")
-    return f"{_place(error)} raised `{said}`. {next(fixes, otherwise)}".rstrip()
+    fix = divisions.RULE if divisions.is_about_a_float(complaint(error)) else next(fixes, otherwise)
+    return f"{_place(error)} raised `{said}`. {fix}".rstrip()

@@ -15,19 +15,20 @@ import numpy as np
 from pallas_lab.compilers import python_for
 from pallas_lab.compilers.emulation import Fault, Unsupported, emulate
 from pallas_lab.devices import current_device
-from pallas_lab.diagnosis import diagnose
+from pallas_lab.diagnosis import diagnose, divisions
 from pallas_lab.diagnosis.analysis.boxes import Boxes
 from pallas_lab.diagnosis.analysis.launches import Call, CannotTell, describe, trace
 from pallas_lab.diagnosis.analysis.semaphores import endless_wait
 from pallas_lab.diagnosis.findings import Finding, Findings, without_repeats
 from pallas_lab.diagnosis.gpu import IN_SHARD_MAP, INTERPRETED, is_mosaic
 from pallas_lab.diagnosis.memory import name_programs
-from pallas_lab.diagnosis.mistakes import explain, readers_line, summary
+from pallas_lab.diagnosis.mistakes import explain, summary
+from pallas_lab.diagnosis.source import readers_line
 from pallas_lab.diagnosis.triton import NO_LAUNCH
-from pallas_lab.exercises import advice
 from pallas_lab.exercises.exercise import Exercise
 from pallas_lab.exercises.outside import why_not_a_kernel
-from pallas_lab.exercises.solutions import fails_too, solution
+from pallas_lab.exercises.solutions import solution
+from pallas_lab.launcher import pallas_call
 from pallas_lab.show import display, viewer
 from pallas_scan.children import ChildFailed
 from pallas_scan.compat import UnknownJax, jax_is_unknown, pallas_module, triton_by_default
@@ -128,13 +129,12 @@ def _excused(exercise: Exercise, finding: Finding) -> bool:
     return finding.kind == "unanalysed" and (exercise.partly_checked or switched_off)
 
 
-def _notes(exercise: Exercise, diagnosis: list[Findings]) -> list[str]:
-    """Each finding once, under all the devices that it holds for."""
+def _notes(exercise: Exercise, diagnosis: list[Findings], is_wanted: Any) -> list[str]:
+    """Each wanted finding once, under all the devices that it holds for."""
     devices: dict[Finding, list[str]] = {}
     for target, findings in zip(exercise.targets, diagnosis, strict=True):
-        for finding in findings:
-            if not _excused(exercise, finding):
-                devices.setdefault(finding, []).append(_DEVICES[target])
+        for finding in filter(is_wanted, findings):
+            devices.setdefault(finding, []).append(_DEVICES[target])
     groups: dict[str, list[Finding]] = {}
     for whole, finding in zip(devices, without_repeats(devices), strict=True):
         groups.setdefault(" and ".join(devices[whole]), []).append(finding)
@@ -170,7 +170,7 @@ def _run(
             result = jax.block_until_ready(f(*args))
     except Exception as error:
         pallas_module("tpu").reset_tpu_interpret_mode_state()  # For the next attempt.
-        return explain(error, otherwise=""), None
+        return explain(error, f, otherwise=""), None
     expected = exercise.expected(*args)
     dtype = next((a.dtype for a in args if hasattr(a, "dtype")), expected.dtype)
     dtype = exercise.dtype or dtype
@@ -183,13 +183,11 @@ def _run(
 
 
 def _faults(
-    exercise: Exercise, f: Callable[..., Any], args: tuple[Any, ...]
+    exercise: Exercise, f: Callable[..., Any], args: tuple[Any, ...], diagnosis: list[Findings]
 ) -> tuple[list[str], Any]:
     """What is wrong on one case, and a picture of it."""
     jaxpr, launches = trace(f, *args)
-    with triton_by_default():  # An answer that names no back end is not judged by JAX's version.
-        diagnosis = [diagnose(f, *args, target=target) for target in exercise.targets]
-    notes = _notes(exercise, diagnosis)
+    notes = _notes(exercise, diagnosis, lambda finding: not _excused(exercise, finding))
     if reason := why_not_a_kernel(exercise, jaxpr):
         return [reason], None
     if exercise.one_launch and len(launches) > 1:
@@ -197,6 +195,8 @@ def _faults(
     call = describe(*launches[-1])
     if reason := _why_endless(call):
         return [reason, *notes], None
+    if any(divisions.RULE in note for note in notes):  # Running it would only say the same.
+        return notes, None
     # A kernel with findings could bring a real device down, so only a CPU runs it.
     # Mosaic GPU's interpreter would stop at a bad index, and say less than the finding does.
     kinds = {finding.kind for findings in diagnosis for finding in findings}
@@ -213,18 +213,36 @@ def _faults(
     return list(filter(None, faults)), picture
 
 
+def _right_answer_to_1a(x: jax.Array, y: jax.Array) -> jax.Array:
+    def kernel(x_ref: Any, y_ref: Any, out_ref: Any) -> None:
+        out_ref[...] = x_ref[...] * y_ref[...] + 1
+
+    return pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype))(x, y)
+
+
+def _changed_constants(exercise: Exercise, lesson: dict[str, Any]) -> str:
+    return "".join(
+        f"\n\nThis check expects `{name} = {value}`, and yours is {lesson[name]}. Set it back."
+        for name, value in exercise.assumes.items()
+        if lesson.get(name, value) != value
+    )
+
+
 def check(name: str, f: Callable[..., Any]) -> Verdict:
     """Try your function on several shapes, and say where it goes wrong if it does."""
     try:
-        exercise = _find(name)
-        verdict = _judge(name, exercise, f)
-        if verdict.status == "failed" and jax_is_unknown():
-            lesson = sys._getframe(1).f_globals
-            if fails_too(name, lesson, lambda: _judge(name, exercise, f).status):
-                raise UnknownJax("the course's own solution fails this check too")
+        verdict = _judge(name, _find(name), f)
+        if verdict.status != "failed":
+            return verdict
+        if jax_is_unknown() and _judge("1a", _find("1a"), _right_answer_to_1a).status == "failed":
+            raise UnknownJax("the checks refuse even a right answer to the first exercise")
     except UnknownJax as error:
         return Verdict("unchecked", f"**Exercise {name} could not be checked.** {error}")
-    return verdict
+    message = verdict.message + _changed_constants(_find(name), sys._getframe(1).f_globals)
+    if jax_is_unknown():
+        doubt = f'if `lab.reveal("{name}")` fails this check too, your answer may be right'
+        message += f"\n\n{UnknownJax(doubt)}"
+    return dataclasses.replace(verdict, message=message)
 
 
 def _for_its_launch(exercise: Exercise, f: Callable[..., Any], args: Any) -> Exercise:
@@ -234,12 +252,35 @@ def _for_its_launch(exercise: Exercise, f: Callable[..., Any], args: Any) -> Exe
     return exercise
 
 
+def _diagnosis(exercise: Exercise, f: Callable[..., Any], args: Any) -> list[Findings]:
+    with triton_by_default():  # An answer that names no back end is not judged by JAX's version.
+        return [diagnose(f, *args, target=target) for target in exercise.targets]
+
+
+def _passes(name: str, exercise: Exercise, diagnoses: list[list[Findings]]) -> list[str]:
+    """The paragraphs of a pass. A device is called sound only if `diagnose` found nothing there."""
+    by_target = zip(*diagnoses, strict=True)  # For each, keep the first case that has findings.
+    found = [next(filter(None, cases), Findings()) for cases in by_target]
+    kinds = {_DEVICES[t]: {x.kind for x in f} for t, f in zip(exercise.targets, found, strict=True)}
+    said = f"**Exercise {name} passes** on {len(diagnoses)} cases"
+    if sound := " and ".join(device for device in kinds if not kinds[device]):
+        said += f", with no findings for {sound}"
+    if in_part := " and ".join(device for device in kinds if kinds[device] == {"unanalysed"}):
+        said += f", with no fault in what could be analysed for {in_part}"
+    if not kinds:
+        said += ", interpreted. This JAX can check no more"
+    if refusals := _notes(exercise, found, lambda finding: finding.kind != "unanalysed"):
+        return [f"{said}. Its values are right, but it is not native everywhere.", *refusals]
+    return [f"{said}."]
+
+
 def _judge(name: str, exercise: Exercise, f: Callable[..., Any]) -> Verdict:
-    cases = exercise.cases()
+    cases, diagnoses = exercise.cases(), []
     for args in cases:
         try:
             exercise = _for_its_launch(exercise, f, args)
-            faults, picture = _faults(exercise, f, args)
+            diagnoses.append(_diagnosis(exercise, f, args))
+            faults, picture = _faults(exercise, f, args, diagnoses[-1])
         except _NotAttempted:
             return Verdict(
                 "not attempted", f"Exercise {name} is not attempted yet: replace `lab.todo()`."
@@ -247,27 +288,22 @@ def _judge(name: str, exercise: Exercise, f: Callable[..., Any]) -> Verdict:
         except UnknownJax:
             raise
         except Exception as error:
-            faults, picture = [explain(error, otherwise="")], None
+            faults, picture = [explain(error, f, otherwise="")], None
         if faults:
             given = ", ".join(
                 f"`{a.dtype}{list(a.shape)}`" if hasattr(a, "shape") else f"`{a}`" for a in args
             )
             head = f"**Exercise {name}: not yet.** With arguments {given}:"
-            return Verdict(
-                "failed", advice.for_lesson(int(name[:-1]), "\n\n".join([head, *faults])), picture
-            )
-    sound = " and ".join(_DEVICES[target] for target in exercise.targets)
-    found = "no fault in what could be analysed" if exercise.partly_checked else "no findings"
-    judged = f"with {found} for {sound}" if sound else "interpreted. This JAX can check no more"
-    passes = f"**Exercise {name} passes** on {len(cases)} cases, {judged}."
+            return Verdict("failed", "\n\n".join([head, *faults]), picture)
+    passes = _passes(name, exercise, diagnoses)
     if exercise.emulated_on and python_for(exercise.emulated_on, to_emulate=True):
         try:
             if wrong := _why_wrong_when_emulated(exercise, exercise.emulated_on, f, cases):
                 return Verdict("failed", f"**Exercise {name}: not yet.** {wrong}")
-            passes += f" Emulated for the {exercise.emulated_on}, it is right and has no race."
+            passes.append(f"Emulated for the {exercise.emulated_on}, it is right and has no race.")
         except (Unsupported, ChildFailed) as reason:
-            passes += f" It could not be emulated: {summary(reason)}"
-    return Verdict("passed", passes)
+            passes.append(f"It could not be emulated: {summary(reason)}")
+    return Verdict("passed", "\n\n".join(passes))
 
 
 def _why_wrong_when_emulated(exercise: Exercise, card: str, f: Any, cases: Any) -> str | None:

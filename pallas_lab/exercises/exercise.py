@@ -37,6 +37,8 @@ class Exercise:
     dtype: str | None = None  # Of the result, if not that of the first argument.
     one_launch: bool = False  # Whether the task allows only one.
     emulated_on: str | None = None  # The card on which to emulate an answer, given the compilers.
+    # The lesson's constants that a right answer uses, with the values that the check expects.
+    assumes: Mapping[str, float] = dataclasses.field(default_factory=dict)
     # Likely causes of wrong values, each with a test of the result and the arguments.
     causes: Mapping[str, Callable[..., bool]] = dataclasses.field(default_factory=dict)
     examine: Callable[[Any], str | None] = lambda f: None  # Finds a cause in a wrong answer itself.

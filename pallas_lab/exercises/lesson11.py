@@ -26,18 +26,19 @@ def _currents() -> list[tuple[Any, ...]]:
 
 
 AXES = ("time step", "neuron")
+_neuron = functools.partial(Exercise, assumes={"DECAY": 0.5})
 EXERCISES = {
-    "11a": Exercise(
+    "11a": _neuron(
         functools.partial(_spikes, subtract=True),
         _currents,
         AXES,
     ),
-    "11b": Exercise(
+    "11b": _neuron(
         functools.partial(_spikes, tire=True),
         _currents,
         AXES,
     ),
-    "11c": Exercise(
+    "11c": _neuron(
         lambda x: 2.0 ** np.arange(len(x))[None] @ _spikes(x / 4),
         lambda: [((4 * x).astype(np.int32),) for (x,) in _currents()],
         ("row", "neuron"),

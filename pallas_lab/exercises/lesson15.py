@@ -55,6 +55,7 @@ EXERCISES = {
         lambda: [normal(*[(length, 64)] * 3) for length in (64, 128)],
         ("query", "feature"),
         tolerance=product_tolerance(),
+        assumes={"BLOCK": 64, "WINDOW": 100},
     ),
     "15b": Exercise(
         lambda x: np.logaddexp.reduce(x.astype(np.float64), axis=1, keepdims=True),

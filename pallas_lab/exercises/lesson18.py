@@ -50,6 +50,7 @@ EXERCISES = {
         emulated_on="H100",
         rule=_is_mosaic_gpu,
         one_launch=True,
+        assumes={"EPSILON": 1e-6},
         causes={
             "The padding has got into the variance. Once the mean is subtracted it is no "
             "longer zero, so mask it.": equals(_with_padding),

@@ -51,7 +51,13 @@ def _has_one_pipeline(call: Call) -> str | None:
     return None
 
 
-_on_hopper = partial(Exercise, targets=("H100",), dtype="float32", one_launch=True)
+_on_hopper = partial(
+    Exercise,
+    targets=("H100",),
+    dtype="float32",
+    one_launch=True,
+    assumes={"TILE": TILE, "DEPTH": DEPTH},
+)
 EXERCISES = {
     "19a": _on_hopper(
         _triangular,

@@ -79,6 +79,7 @@ _on_hopper = partial(
     dtype="float32",
     one_launch=True,
     partly_checked=True,
+    assumes={"TILE": 128, "DEPTH": DEPTH},
 )
 EXERCISES = {
     "21a": _on_hopper(cases=_cases((256, 64, 256), (256, 128, 384))),

@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 
 from pallas_lab.devices import find_target, simulate
-from pallas_lab.diagnosis import mistakes
+from pallas_lab.diagnosis import divisions, mistakes
 from pallas_lab.diagnosis.analysis.boxes import Boxes, Cover, volume
 from pallas_lab.diagnosis.analysis.footprint import Access, Footprint, follow, in_array
 from pallas_lab.diagnosis.analysis.launches import Call, CannotTell, Operand, find_calls
@@ -419,7 +419,8 @@ def show_blocks(
             )
         if advice := mistakes.as_a_body(f):
             raise TypeError(advice) from None
-        if "index map" in (explained := mistakes.explain(error)):
+        explained = mistakes.explain(error, f, otherwise="")
+        if mistakes.reading_a_block_spec(error) or divisions.RULE in explained:
             raise (TypeError if isinstance(error, TypeError) else ValueError)(explained) from None
         raise
     for call, on_tpu in calls:

@@ -51,19 +51,16 @@ def with_answer(cell, answer):
     return "\n".join(lines)
 
 
-def after_pasting(name, answer):
-    """The lesson's names, once the exercise's own cell has run with `answer` in it."""
+def paste(name, answer, **constants):
+    """The verdict on `answer`, in a lesson where the reader has changed these constants."""
     (lesson,) = (path for path in lessons() if int(path.name[:2]) == int(name[:-1]))
     _, *cells = code_cells(lesson).values()
     (at,) = (i for i, cell in enumerate(cells) if f'lab.check("{name}"' in cell)
     cell, scope = with_answer(cells[at], answer), {"__name__": "__main__"}
     run_cell("lesson", needed_by(cell, cells[:at]), scope, lesson.parent)
+    scope.update(constants)
     run_cell(f"exercise {name}", cell, scope, lesson.parent)
-    return scope
-
-
-def paste(name, answer):
-    return after_pasting(name, answer)["verdict"]
+    return scope["verdict"]
 
 
 def multiply_add(x, y):

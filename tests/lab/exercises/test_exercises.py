@@ -230,6 +230,9 @@ ADVICE = [
     ("2b", "x_ref[pl.ds(i, 1)]", "x_ref[i : i + 1]", r"`\. A traced number cannot end a Python slice\. Use `pl.ds\(start, size\)`\.$"),
     ("1b", "x_ref.shape[0] // 2", "x_ref.shape[0] / 2", r"Divide with `//`\.$"),
     ("1b", "x_ref[half:]", "x_ref[...][half / 1 :]", r"Divide with `//`\.$"),
+    ("2b", "x_ref[pl.ds(i, 1)]", "x_ref[pl.ds(i, i + 1)]", r"takes a start and a size.*`pl.ds\(i, 1\)`\.$"),
+    ("2b", "out_ref[pl.ds(i, 1)] =", "out_ref =", r"^(?!.*\[\.\.\.\] = value).*own part of it"),
+    ("2b", "out_ref[pl.ds(i, 1)] =", "if i >= 0: out_ref[pl.ds(i, 1)] =", r"guard a store with `pl.when`\.$"),
     ("1a", "x_ref[...] * y_ref[...]", "lab.todo(x_ref[...])", r"and not inside it\.`\.$"),
     ("1a", "x_ref[...] * y_ref[...]", "jnp.multiply(x_ref[...])", r"positional argument: 'y'`\.$"),
     ("1a", "x_ref, y_ref, out_ref", "x_ref, out_ref", "one Ref for each input"),
@@ -263,6 +266,45 @@ def test_advice_is_true_on_every_jax(name, right, wrong, told):
     assert right in revealed(name)
     verdict = paste(name, revealed(name).replace(right, wrong))
     assert verdict.status == "failed" and re.search(told, verdict.message, re.DOTALL), verdict
+
+
+DIVISIONS = [
+    ("2a", "pl.num_programs(0) - 1", "(2 * pl.num_programs(0) - 2) / 2"),
+    ("2c", "x.shape[0] // 8", "x.shape[0] / 8"),
+    ("2c", "pl.ds(8 * i, 8)", "pl.ds(8 * i, 16 / 2)"),
+    ("3a", "grid[1] - 1 - j", "x.shape[1] / 128 - 1 - j"),
+    ("5a", "channels // 4", "channels / 4"),
+    ("5c", "steps // 8", "steps / 8"),
+    ("8a", "4 // x.dtype", "4 / x.dtype"),
+    ("8b", "128 // channels", "128 / channels"),
+    ("16a", "order_ref[i], 0", "order_ref[i] / 1, 0"),
+    ("18c", "(rows,)", "(rows / 1,)"),  # Its other divisions are of floats, and are right.
+    ("19a", "TILE // DEPTH", "TILE / DEPTH"),
+    ("21a", "number // (n // TILE)", "number / (n // TILE)"),
+]
+
+
+@pytest.mark.parametrize(("name", "right", "wrong"), DIVISIONS)
+def test_a_float_for_an_integer_is_traced_to_its_division(name, right, wrong):
+    assert right in revealed(name)
+    verdict = paste(name, revealed(name).replace(right, wrong))
+    (blamed,) = re.findall(r"line \d+, `(.*?)`", verdict.message)
+    assert wrong in blamed and verdict.message.endswith("Divide with `//`."), verdict
+
+
+def test_a_pass_says_that_a_gpu_would_only_interpret_the_answer():
+    verdict = paste(
+        "5b",
+        revealed("5b").replace("x_ref[pl.ds(4 * i + k, 1)]", "x_ref[pl.ds(4 * i, 4)][k : k + 1]"),
+    )
+    assert verdict.status == "passed" and "would interpret" in verdict.message, verdict
+    assert "no findings for a GPU" not in verdict.message
+
+
+@pytest.mark.once
+def test_a_right_answer_is_told_which_constant_the_check_expects():
+    verdict = paste("11a", revealed("11a"), DECAY=0.9)
+    assert "expects `DECAY = 0.5`, and yours is 0.9" in verdict.message
 
 
 def sampled(slip):
@@ -339,8 +381,8 @@ def blocked_copy(x):
     def kernel(x_ref, out_ref):
         out_ref[...] = x_ref[...]
     like = jax.ShapeDtypeStruct(x.shape, x.dtype)
-    with device.for_mosaic_gpu():
-        return plgpu.kernel(kernel, out_type=like, **device.mosaic_gpu_options(quiet=True))(x)
+    with jax.default_device("cpu"):
+        return plgpu.kernel(kernel, out_type=like, interpret=plgpu.InterpretGPUParams())(x)
 """
     verdict = paste("5a", answer)
     assert "about BlockSpecs" in verdict.message and "TPU" not in verdict.message, verdict

@@ -8,7 +8,7 @@ import pallas_lab as lab
 from pallas_lab import exercises
 from pallas_lab.diagnosis.analysis import launches
 from pallas_scan import compat
-from tests.lab.exercises.pasting import after_pasting, multiply_add, paste, revealed
+from tests.lab.exercises.pasting import multiply_add, paste, revealed
 
 
 @pytest.fixture
@@ -51,14 +51,8 @@ def test_a_check_that_the_solution_fails_blames_nobody(monkeypatch):
 )
 def test_a_newer_jax_that_works_still_tells_right_from_wrong(name, right, wrong):
     assert paste(name, revealed(name)).status == "passed"
-    assert paste(name, revealed(name).replace(right, wrong)).status == "failed"
-
-
-@pytest.mark.usefixtures("newer")
-def test_trying_the_solution_leaves_the_readers_function_as_it_was():
-    lesson = after_pasting("1a", revealed("1a").replace("+ 1", "+ 2"))
-    x = jax.numpy.ones((8, 128))
-    assert (lesson["multiply_add"](x, x) == 3).all()
+    verdict = paste(name, revealed(name).replace(right, wrong))
+    assert verdict.status == "failed" and "newer than the course knows" in verdict.message
 
 
 @pytest.mark.usefixtures("newer")

@@ -209,9 +209,10 @@ def one_launch(v, g):
         mine = pl.ds(8 * jax.lax.axis_index("i"), 8), pl.ds(128 * jax.lax.axis_index("j"), 128)
         out_ref.at[mine][...] = 2 * superspike(v_ref.at[mine][...] - 1, g_ref.at[mine][...])
     like, grid = jax.ShapeDtypeStruct(v.shape, v.dtype), (len(v) // 8, v.shape[1] // 128)
-    with device.for_mosaic_gpu():
+    how = None if device.runs_mosaic_gpu() else plgpu.InterpretGPUParams()
+    with jax.default_device(how and "cpu"):
         return plgpu.kernel(
-            body, out_type=like, grid=grid, grid_names=("i", "j"), **device.mosaic_gpu_options()
+            body, out_type=like, grid=grid, grid_names=("i", "j"), interpret=how
         )(v, g)
 """,
     "7c": """

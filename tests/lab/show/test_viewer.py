@@ -204,14 +204,23 @@ def test_a_label_is_on_the_part_of_its_block_that_no_other_covers():
     assert {t.get_text(): t.get_position()[0] for t in axes.texts} == {"0": 64, "1": 150, "2": 278}
 
 
-@pytest.mark.parametrize("index_map", [lambda: (0, 0), lambda i: i, lambda i: (i, 0, 0)])
-def test_a_malformed_index_map_gets_a_short_answer(index_map):
+@pytest.mark.parametrize(
+    ("index_map", "said"),
+    [
+        (lambda: (0, 0), "An index map takes one"),
+        (lambda i: i, "An index map returns one"),
+        (lambda i: (i, 0, 0), "An index map returns one"),
+        (lambda i: (i / 2, 0), "Divide with `//`"),
+        (lambda i: (i[0], 0), "IndexError"),
+        (lambda i: (i, 1 // 0), "ZeroDivisionError"),
+        (lambda i: (0 if i else 1, 0), "jnp.where"),
+    ],
+)
+def test_a_malformed_index_map_gets_a_short_answer(index_map, said):
     def f(x):
         spec = pl.BlockSpec((8, 128), index_map)
         return pl.pallas_call(lambda *refs: None, x, grid=(2,), in_specs=[spec])(x)
 
-    with pytest.raises(
-        (TypeError, ValueError), match=r"An index map (takes|returns) one"
-    ) as caught:
+    with pytest.raises((TypeError, ValueError), match=said) as caught:
         show_blocks(f, np.ones((16, 128), np.float32))
     assert len("".join(traceback.format_exception(caught.value))) < 1500
