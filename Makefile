@@ -11,7 +11,8 @@ VENV ?= .venv
 JAX_EXTRA ?=
 # Set this to 1 to compile for a TPU too, with libtpu. Otherwise nothing asks for that package.
 TPU_COMPILER ?=
-COMPILERS ?= $(VENV)-compilers
+# Where `lab.install_compilers()` puts them.
+COMPILERS := $(VENV)-compilers
 # The targets of `make compile-check`.
 CARDS ?= T4 L4 A100 H100 v5e $(if $(findstring --full,$(ARGS)),A10G H200 RTX_5090 v6e)
 BIN := $(VENV)/bin
@@ -21,10 +22,14 @@ READY := $(VENV)/ready$(JAX_EXTRA)
 
 # Each open lesson is a process, so none may take most of a GPU's memory for itself.
 # JupyterLab drops the sliders of a half-run lesson on a reload, unless it trusts that lesson.
+# `python` must be the course's own, in a cell and in JupyterLab's terminal.
 lab: export XLA_PYTHON_CLIENT_PREALLOCATE ?= false
+lab: export COURSE_ENV := $(abspath $(VENV))
+lab: export PATH := $(abspath $(BIN)):$(PATH)
+lab: TERMINAL = {"shell_command": ["bash", "--rcfile", "$(abspath tools/terminal.bashrc)"]}
 lab: $(READY)
 	$(BIN)/jupyter trust notebooks/*.ipynb
-	$(BIN)/jupyter lab notebooks/01_hello_pallas.ipynb --ServerApp.root_dir=. $(ARGS)
+	$(BIN)/jupyter lab notebooks/01_hello_pallas.ipynb --ServerApp.root_dir=. --ServerApp.terminado_settings='$(TERMINAL)' $(ARGS)
 
 install: $(READY)
 
@@ -60,17 +65,20 @@ site: $(READY)
 device-check: $(READY)
 	$(BIN)/python -m tools.device_check $(ARGS)
 
-compilers: $(COMPILERS)/ready $(if $(TPU_COMPILER),$(COMPILERS)/ready-tpu)
+compilers: $(READY)
+	$(BIN)/python -m pallas_lab.compilers --for-tests
+	$(if $(TPU_COMPILER),$(BIN)/python -m pip --python $(COMPILERS)/bin/python install -r $(COMPILERS)/requirements.txt "jax[tpu]")
 
 # One run for each card, since Mosaic GPU keeps the first architecture that a process sees.
 # Without the first variable, libtpu would ask a cloud metadata server what machine it is on.
+# The compilers' packages go before the course's, so their environment stays as a reader has it.
 compile-check: export TPU_SKIP_MDS_QUERY = 1
 compile-check: export JAX_PLATFORMS = cpu
 compile-check: compilers
-	for card in $(CARDS); do $(COMPILERS)/bin/python -m pytest tests/cards --card $$card -n 2 --dist worksteal $(ARGS) || exit; done
+	for card in $(CARDS); do PYTHONPATH=$$(echo $(abspath $(COMPILERS))/lib/python3*/site-packages) $(BIN)/python -m pytest tests/cards --card $$card -n 2 --dist worksteal $(ARGS) || exit; done
 
 records: compilers
-	TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu $(COMPILERS)/bin/python -m tools.records $(ARGS)
+	$(BIN)/python -m tools.records $(ARGS)
 
 colab-check:
 	$(PYTHON) -m tools.colab_check $(ARGS)
@@ -79,19 +87,6 @@ $(VENV)/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "The course needs Python 3.11 or newer. Try: make lab PYTHON=python3.13")'
 	$(PYTHON) -m venv $(@D)
 
-# Jobs travel to the compilers as bytecode, so theirs is the course's own Python.
-$(COMPILERS)/pyvenv.cfg: | $(VENV)/pyvenv.cfg
-	@$(BIN)/python -c 'import sys; sys.version_info < (3, 12) and print("On Python 3.11 these serve only an H100, and emulate nothing. Python 3.12 is the cure.")'
-	$(BIN)/python -m venv $(@D)
-
 $(READY): $(VENV)/pyvenv.cfg requirements.txt
 	$(BIN)/python -m pip install -r requirements.txt $(if $(JAX_EXTRA),"jax[$(JAX_EXTRA)]")
-	touch $@
-
-$(COMPILERS)/ready: $(COMPILERS)/pyvenv.cfg requirements-compilers.txt pallas_lab/compilers/requirements.txt
-	$(COMPILERS)/bin/python -m pip install -r requirements-compilers.txt
-	touch $@
-
-$(COMPILERS)/ready-tpu: $(COMPILERS)/ready
-	$(COMPILERS)/bin/python -m pip install -r requirements-compilers.txt "jax[tpu]"
 	touch $@

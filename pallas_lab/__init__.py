@@ -1,8 +1,9 @@
 """The reader's instruments: everything that the lessons use but do not teach."""
 
 from pallas_lab import devices, results, tensor_cores
-from pallas_lab.compilers import emulation
+from pallas_lab.compilers import emulation, if_compiled
 from pallas_lab.compilers.emulation import Fault, emulate
+from pallas_lab.compilers.install import install_compilers
 from pallas_lab.compilers.reports import compile_reports
 from pallas_lab.devices import current_device, lower_for
 from pallas_lab.diagnosis import diagnose
@@ -31,7 +32,9 @@ __all__ = [
     "emulation",
     "expect_error",
     "gradient_example",
+    "if_compiled",
     "indrnn_reference",
+    "install_compilers",
     "layouts",
     "learning",
     "lower_for",

@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 from pallas_scan import compat, hardware, routes
-from pallas_scan.backends import BACKENDS, NO_CPU_COMPILER, compiler_for
+from pallas_scan.backends import BACKENDS, compiler_for
 from pallas_scan.hardware import DEVICES, HOPPER, Device
 from pallas_scan.plan import Refused
 
@@ -59,12 +59,7 @@ class CurrentDevice:
     @property
     def has_tma(self) -> bool:
         """Whether `plgpu.emit_pipeline` copies with the TMA here, as it does from Hopper on."""
-        return not self._why_not_mosaic_gpu(needs_tma=True)
-
-    def _obstacle(self, backend: str) -> str | None:
-        if self.kind == "cpu":
-            return NO_CPU_COMPILER
-        return BACKENDS[backend].why_not_native(self._hardware)
+        return self.runs_mosaic_gpu(needs_tma=True)
 
     @property
     def _target(self) -> CurrentDevice:
@@ -80,47 +75,27 @@ class CurrentDevice:
             print(f"Interpreted on {self.name}: {reason}.")
         return bool(reason)
 
-    def _why_not_mosaic_gpu(
+    def runs_mosaic_gpu(
         self,
+        *,
         needs_ampere: bool = False,
-        needs_hopper: bool = False,
-        needs_tma: bool = False,
         needs_mma: bool = False,
-    ) -> str | None:
-        target = self._target
-        if obstacle := target._obstacle("mosaic_gpu"):
-            return obstacle
-        if needs_mma and compat.jax_is_before(0, 11):
-            return "`lab.mma` needs JAX 0.11 or newer"
-        if needs_hopper and not target._hardware.has_wgmma:
-            return "this needs a Hopper GPU"
-        if needs_tma and target._hardware.capability < HOPPER:
-            return "this needs a Hopper or newer GPU"
-        if needs_ampere and target._hardware.capability < hardware.AMPERE:
-            return "this needs an Ampere or newer GPU"
-        return None
-
-    def runs_mosaic_gpu(self, **needs: bool) -> bool:
+        needs_tma: bool = False,
+        needs_hopper: bool = False,
+    ) -> bool:
         """Whether a `plgpu.kernel` is native here, if it has these needs.
 
-        They are `needs_ampere`, `needs_mma` for `lab.mma`, `needs_tma` for Hopper and later, and
-        `needs_hopper` for `wgmma`, which later cards lack.
+        `needs_mma` is for `lab.mma`, `needs_tma` for Hopper and later, and `needs_hopper` for
+        `wgmma`, which later cards lack.
         """
-        return not self._why_not_mosaic_gpu(**needs)
-
-    def mosaic_gpu_options(self, *, quiet: bool = False, **needs: bool) -> dict[str, Any]:
-        """Keywords that interpret one `plgpu.kernel` unless it is native, and say why."""
-        if not (reason := self._why_not_mosaic_gpu(**needs)):
-            return {}
-        if self._target == self and not quiet:
-            print(f"Interpreted: {reason}.")
-        return {"interpret": compat.gpu_interpreter()}
-
-    def for_mosaic_gpu(self, **needs: bool) -> contextlib.AbstractContextManager[Any]:
-        """Where to call that kernel: here if it is native, else on the CPU."""
-        if self.runs_mosaic_gpu(**needs):
-            return contextlib.nullcontext()
-        return jax.default_device("cpu")
+        card = self._target._hardware
+        lacks = (
+            needs_ampere and card.capability < hardware.AMPERE,
+            needs_mma and compat.jax_is_before(0, 11),
+            needs_tma and card.capability < HOPPER,
+            needs_hopper and not card.has_wgmma,
+        )
+        return self.route == "mosaic_gpu" and not any(lacks)
 
     def why_interpreted(self, shape: tuple[int, ...], block: tuple[int, ...]) -> str | None:
         """Why `indrnn_pallas` would interpret these blocks of a float32 (..., T, C) array."""

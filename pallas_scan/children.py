@@ -63,6 +63,7 @@ def run_python(
         **os.environ,
         "PYTHONPATH": os.pathsep.join(filter(None, [str(_COURSE), os.environ.get("PYTHONPATH")])),
         "PYTHONUTF8": "1",
+        "MPLBACKEND": "agg",  # Jupyter names a back end that a child may lack, and cannot use.
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # The parent may hold part of a GPU.
         **(environment or {}),
         **(NO_ACCELERATOR | _QUIET if offline else {}),

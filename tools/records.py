@@ -23,11 +23,11 @@ from tools import lessons
 from tools.cells import code_cells, run_lesson
 
 
-def made_afresh(work: jobs.Work, target: str, *job: Any) -> dict[str, Any]:
-    """For a Python that has the compilers."""
+def made_afresh(python: Path, work: jobs.Work, target: str, *job: Any) -> dict[str, Any]:
+    """`python` must have the compilers."""
     if not (digest := fingerprint(target, *job)):
         raise ValueError("A record needs code whose source can all be read: see fingerprints.py.")
-    found = jobs.live(Path(sys.executable), work, target, *job)
+    found = jobs.live(python, work, target, *job)
     found.pop("result", None)
     return {"fingerprint": digest, **found}
 
@@ -36,7 +36,8 @@ def _obtain(again: bool, record: str, work: jobs.Work, target: str, *job: Any) -
     path = jobs.RECORDS / f"{record}.json"
     stored = json.loads(path.read_text()) if path.exists() else {}
     if again or stored.get("fingerprint", "") != fingerprint(target, *job):
-        path.write_text(json.dumps(made_afresh(work, target, *job), indent=1) + "\n")
+        made = made_afresh(jobs.home() / "bin/python", work, target, *job)
+        path.write_text(json.dumps(made, indent=1) + "\n")
         print(f"Made {path.name}", file=sys.stderr)
     return jobs.recorded(record, target, *job)
 

@@ -8,9 +8,11 @@ import time
 from pathlib import Path
 from typing import Any
 
+import jax
 import nbformat
 from nbclient import NotebookClient
 
+from pallas_lab.compilers.jobs import ENVIRONMENT
 from pallas_lab.show.display import STATIC
 from tools import ROOT, lessons
 
@@ -39,7 +41,9 @@ def _run(path: Path) -> Any:
 
 
 def main(numbers: list[str]) -> None:
-    os.environ[STATIC] = "1"
+    if f"jax=={jax.__version__};" not in (ROOT / "requirements.txt").read_text():
+        sys.exit(f"This has JAX {jax.__version__}. Save the lessons with the one that readers get.")
+    os.environ.update({STATIC: "1", ENVIRONMENT: ""})  # A new reader has no compilers.
     for path in lessons():
         if numbers and path.name[:2] not in numbers:
             continue

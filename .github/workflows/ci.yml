@@ -22,7 +22,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        stage: [lint, newest, oldest, colab, compilers]
+        stage: [lint, pinned, newest, oldest, colab, compilers]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -58,7 +58,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        stage: [lint, newest, oldest, colab, compilers]
+        stage: [lint, pinned, newest, oldest, colab, compilers]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -1,10 +1,32 @@
 """A GPU that is not here.
 
-`__main__.py` installs its compilers, and `jobs.py` sends them work or reads a record of it.
+`install.py` installs its compilers, and `jobs.py` sends them work or reads a record of it.
 `reports.py` says what they made, from `compiler.py` and `machine_code.py`. `emulation.py` runs what
 they made, in `emulator/`.
 """
 
-from pallas_lab.compilers.jobs import python_for
+from __future__ import annotations
 
-__all__ = ["python_for"]
+import contextlib
+from collections.abc import Iterator
+
+from pallas_lab.compilers.emulator import Unsupported
+from pallas_lab.compilers.jobs import NoCompilers, python_for
+
+__all__ = ["if_compiled", "python_for"]
+
+
+@contextlib.contextmanager
+def if_compiled() -> Iterator[None]:
+    """For a block that only wants the compiler's figures. If there are none, say why and go on.
+
+        with if_compiled():
+            print(compile_reports("T4", {"mine": mine}, x))
+
+    There are none if the compilers are needed and not installed, or if a kernel cannot be
+    emulated. A `Fault` in a kernel is still raised.
+    """
+    try:
+        yield
+    except (NoCompilers, Unsupported) as reason:
+        print(reason)

@@ -72,6 +72,10 @@ class Run:
 
     _repr_markdown_ = __repr__
 
+    def show(self) -> None:
+        """Display the tables, where the run is not the last value of a cell."""
+        display.show({"text/markdown": repr(self), "text/plain": repr(self)})
+
 
 def _own_names(call: Call) -> tuple[tuple[str, ...], list[Operand]]:
     """A kernel's names for its arrays, and its scratch buffers.
@@ -153,7 +157,7 @@ def _work(target: str, f: Callable[..., Any], args: Any) -> dict[str, Any]:
     except Exception as raised:
         error = (*stopped, raised)[0]
         kind = next((kind for kind, type_ in _ERRORS.items() if isinstance(error, type_)), None)
-        return {kind: str(error)} if kind else {"refusal": mistakes.explain(error, otherwise="")}
+        return {kind: str(error)} if kind else {"refusal": mistakes.explain(error, f, otherwise="")}
     return {"launches": launches, "result": result}
 
 

@@ -5,6 +5,7 @@ Where they are not installed, a lesson reads the record of that same job.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import io
 import json
@@ -24,7 +25,7 @@ import jax
 
 from pallas_lab.compilers.compiler import absent_devices
 from pallas_lab.compilers.fingerprints import JITTED, fingerprint
-from pallas_scan.children import run_python
+from pallas_scan.children import ChildFailed, run_python
 from pallas_scan.compat import jax_is_before
 from pallas_scan.hardware import DEVICES
 from pallas_scan.trial import cache_folder
@@ -32,13 +33,18 @@ from pallas_scan.trial import cache_folder
 RECORDS = Path(__file__).parent / "records"
 REQUIREMENTS = Path(__file__).parent / "requirements.txt"
 ENVIRONMENT = "PALLAS_LAB_COMPILERS"
-NEEDS_NEWER_PYTHON = "The compilers need Python 3.12 or newer, and JAX 0.11 or newer with it."
-HOW_TO_GET = (
-    NEEDS_NEWER_PYTHON
-    if jax_is_before(0, 11)
-    else "On Linux, `python -m pallas_lab.compilers` installs them."
-)
 Work = Callable[..., dict[str, Any]]  # From a target and a job to its record.
+
+
+class NoCompilers(RuntimeError):
+    """A job has no record, and the compilers are not installed."""
+
+
+def why_no_compilers() -> str | None:
+    """What the compilers need, if this machine lacks it."""
+    if sys.platform != "linux":
+        return "Linux, as in Colab or WSL"
+    return "Python 3.12 or newer, and JAX 0.11 or newer with it" if jax_is_before(0, 11) else None
 
 
 def home() -> Path:
@@ -73,19 +79,30 @@ def _import_roots() -> list[str]:
     return list(dict.fromkeys(roots))
 
 
+def _name_in_jax(value: Any) -> str | None:
+    """Where JAX keeps an object of its own: `jnp.abs`, a primitive, the mark for "no BlockSpec"."""
+    own = getattr(value, "__module__", None)
+    if not (isinstance(own, str) and own.startswith("jax.")):
+        return None
+    for module in (own, *(name for name in list(sys.modules) if name.startswith("jax._src."))):
+        for name, held in getattr(sys.modules.get(module), "__dict__", {}).items():
+            if held is value:
+                return f"{module}:{name}"
+    return None
+
+
 def _pickled(job: Any) -> bytes:
-    """The child may have another JAX, so what JAX has wrapped must not travel as it is."""
+    """The child may have another JAX, so JAX's own objects travel by name."""
     import cloudpickle
 
     class Pickler(cloudpickle.Pickler):
         def reducer_override(self, value: Any) -> Any:
             if isinstance(value, types.CodeType):  # cloudpickle would drop the name of its file.
                 return marshal.loads, (marshal.dumps(value),)
-            if isinstance(value, type | types.FunctionType) or not callable(value):
+            if isinstance(value, type | types.FunctionType):
                 return super().reducer_override(value)
-            module, name = getattr(value, "__module__", ""), getattr(value, "__name__", "")
-            if str(module).startswith("jax") and getattr(sys.modules.get(module), name, 0) is value:
-                return pkgutil.resolve_name, (f"{module}:{name}",)
+            if name := _name_in_jax(value):
+                return pkgutil.resolve_name, (name,)
             if isinstance(value, JITTED):  # The child jits the whole job anyway.
                 return functools.partial, (value.__wrapped__,)
             return NotImplemented
@@ -126,10 +143,27 @@ def _child(file: str) -> None:
 
 
 def obtain(record: str | None, work: Work, target: str, *job: Any) -> tuple[dict[str, Any], str]:
-    """A job's record, live or stored, and the words that say which."""
-    if python := python_for(target):
+    """A job's record, live or stored, and the words that say which.
+
+    What worked without the compilers goes on working if their installation is broken.
+    """
+    if not (python := python_for(target)):
+        return recorded(record, target, *job)
+    try:
         return live(python, work, target, *job), "just now"
-    return recorded(record, target, *job)
+    except ChildFailed as failure:
+        with contextlib.suppress(NoCompilers):
+            found, source = recorded(record, target, *job)
+            return found, f"{source}, since the compilers failed ({failure.cause})"
+        raise
+
+
+def _how_to_get(target: str) -> str:
+    if DEVICES[target].kind == "tpu":
+        return "a TPU needs libtpu, from `make compilers TPU_COMPILER=1` in a checkout"
+    if obstacle := why_no_compilers():
+        return f"they need {obstacle}"
+    return "run `lab.install_compilers()` in a new cell, and then this cell again"
 
 
 def recorded(record: str | None, target: str, *job: Any) -> tuple[dict[str, Any], str]:
@@ -137,11 +171,6 @@ def recorded(record: str | None, target: str, *job: Any) -> tuple[dict[str, Any]
     path = RECORDS / f"{record}.json"
     found = json.loads(path.read_text()) if record and path.exists() else None
     if not found or found["fingerprint"] != fingerprint(target, *job):
-        why = "there is no record of it"
-        if found:
-            why = f"the record {record!r} was made from other code or shapes, or another target"
-        for_a_tpu = "For a TPU it needs libtpu too: `make compilers TPU_COMPILER=1` in a checkout."
-        how = for_a_tpu if DEVICES[target].kind == "tpu" else HOW_TO_GET
-        raise RuntimeError(f"This needs the real compilers, since {why}. {how}")
-    source = "from a record of this very code"
-    return found, source + ". To do it here takes Python 3.12 or newer" * jax_is_before(0, 11)
+        why = "our record was made from other code or shapes" if found else "we have no record"
+        raise NoCompilers(f"This needs the real compilers, since {why}: {_how_to_get(target)}.")
+    return found, "from a record of this very code"

@@ -7,6 +7,7 @@ import dataclasses
 import importlib.util
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 from pallas_scan.hardware import Device
@@ -76,7 +77,9 @@ def _nvidia_tool(name: str, *arguments: object) -> str:
     folders = (spec.submodule_search_locations or []) if spec else []
     tool = next((path for folder in folders for path in Path(folder).glob(f"*/bin/{name}")), None)
     if tool is None:
-        raise RuntimeError(f"{name} is missing: run `python -m pallas_lab.compilers`")
+        raise RuntimeError(
+            f"The compilers lack {name}. Delete {sys.prefix}, and install them again."
+        )
     done = subprocess.run([tool, *map(str, arguments)], capture_output=True, text=True, check=False)
     if done.returncode:
         raise RuntimeError(f"{name} failed: {done.stderr}")

@@ -151,4 +151,8 @@ def compile_reports(
     options = {"mesh": mesh, "specs": specs}
     found, source = jobs.obtain(record, _reports, target, dict(functions), shapes, options)
     print(f"Compiled for {DEVICES[target].name} by JAX {found['jax']}, not run; {source}.")
-    return parse(found)
+    reports = parse(found)
+    for name, report in reports.items():
+        if report.refusal:  # Its figures are all 0, which a table would pass off as a result.
+            print(f"{name} was refused: {report.refusal}")
+    return reports

@@ -12,6 +12,7 @@ import dataclasses
 import functools
 import io
 import os
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -63,7 +64,7 @@ def _held_to_record(card, remake, record, work, target, *job):
     """A record must be of this code. With `remake`, it must also be what the compiler says now."""
     stored, source = jobs.recorded(record, target, *job)
     if remake and target == card and stored["jax"] == jax.__version__:
-        fresh = made_afresh(work, target, *job)
+        fresh = made_afresh(Path(sys.executable), work, target, *job)
         assert _findings(stored) == _findings(fresh), f"{record}: run `make records ARGS=--again`"
     return stored, source
 

@@ -32,7 +32,7 @@ def test_lesson_options(simulate, capsys, key, version, route):
     device = current_device()
     assert device.route == route
     assert ("interpreted, because" in repr(device)) == (route is None)
-    assert (device.mosaic_gpu_options() == {}) == (route == "mosaic_gpu")
+    assert device.runs_mosaic_gpu() == (route == "mosaic_gpu")
     capsys.readouterr()
     assert device.cannot(gpu="no room", tpu="no room") == (key != "cpu")
     assert ("no room" in capsys.readouterr().out) == (key != "cpu")
@@ -111,6 +111,6 @@ def test_only_hopper_has_wgmma_and_later_cards_keep_the_tma(
 ):
     simulate(key)
     device = current_device()
-    assert (device.mosaic_gpu_options(needs_hopper=True) == {}) == wgmma
-    assert (device.mosaic_gpu_options(needs_tma=True) == {}) == device.has_tma == tma
+    assert device.runs_mosaic_gpu(needs_hopper=True) == wgmma
+    assert device.runs_mosaic_gpu(needs_tma=True) == device.has_tma == tma
     assert hardware.device_for().local_bytes == shared_bytes

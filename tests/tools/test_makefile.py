@@ -41,3 +41,21 @@ def test_the_newest_python_is_taken_from_the_path_or_from_pyenv(newest, tmp_path
     path = os.pathsep.join([str(tmp_path / "bin"), os.defpath])
     steps = dry_run("test", f"VENV={tmp_path}/env", PATH=path, PYENV_ROOT=f"{tmp_path}/pyenv")
     assert f"{tmp_path / newest} -m venv" in steps
+
+
+def test_python_is_the_courses_in_a_cell_and_in_a_terminal(tmp_path):
+    """A stand-in for Jupyter runs both, for a user whose own settings put another Python first."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
+    (tmp_path / "env/ready").touch()
+    (tmp_path / "python").touch(0o755)
+    (tmp_path / ".bashrc").write_text(f"PATH={tmp_path}:$PATH")
+    (jupyter := tmp_path / "env/bin/jupyter").write_text(f"""#!{sys.executable}
+import json, subprocess, sys
+for settings in (word.partition("=")[2] for word in sys.argv if "terminado" in word):
+    for shell in (["sh", "-c"], [*json.loads(settings)["shell_command"], "-ic"]):
+        subprocess.run([*shell, "command -v python"], start_new_session=True)
+""")
+    jupyter.chmod(0o755)
+    command = ["make", "--silent", "lab", f"VENV={tmp_path}/env", "ARGS="]
+    found = subprocess.check_output(command, cwd=ROOT, env=os.environ | {"HOME": str(tmp_path)})
+    assert found.decode().split() == [f"{tmp_path}/env/bin/python"] * 2

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_lab import compile_reports, emulate, pallas_call
-from pallas_lab.compilers import jobs, reports
+from pallas_lab import compile_reports, emulate, if_compiled, install_compilers, pallas_call
+from pallas_lab.compilers import install, jobs, reports
 from pallas_lab.compilers.emulation import Unsupported
 from pallas_lab.compilers.machine_code import MachineCode
-from pallas_scan.children import run_python
+from pallas_scan.children import ChildFailed, run_python
 
 pytestmark = pytest.mark.once
-HOW_TO_GET = "Python 3.12" if jax.__version_info__ < (0, 11) else "python -m pallas_lab.compilers"
+HOW_TO_GET = "Python 3.12" if jax.__version_info__ < (0, 11) else "lab.install_compilers"
 
 
 @pytest.fixture(autouse=True)
@@ -138,8 +138,49 @@ def test_the_command_that_installs_the_compilers_starts_with_no_warning():
 
 def test_an_old_python_is_told_before_anything_is_downloaded(monkeypatch):
     monkeypatch.setattr("jax.__version_info__", (0, 10, 2))
-    monkeypatch.setattr(sys, "argv", ["compilers"])
     monkeypatch.setattr(sys, "platform", "linux")
     monkeypatch.delattr("venv.create")
-    with pytest.raises(SystemExit, match=r"Python 3\.12.*Nothing was downloaded"):
-        importlib.import_module("pallas_lab.compilers.__main__").main()
+    with pytest.raises(RuntimeError, match=r"Nothing was downloaded.*Python 3\.12"):
+        install_compilers()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the compilers need Linux")
+@pytest.mark.parametrize(
+    ("wanted", "said"), [("no-such-package", "pip could not install"), ("", "No module named")]
+)
+def test_an_install_that_fails_leaves_the_records_in_use(
+    newer_jax, monkeypatch, tmp_path, capsys, wanted, said
+):
+    monkeypatch.delenv(jobs.ENVIRONMENT)
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setattr(jobs, "home", lambda: tmp_path)
+    monkeypatch.setattr(install, "requirements", lambda: wanted)
+    with pytest.raises(RuntimeError, match=said):
+        install_compilers()
+    assert "MB to download" in capsys.readouterr().out
+    assert jobs.python_for("T4") is None
+
+
+def test_broken_compilers_fall_back_on_a_record_and_say_so(monkeypatch, tmp_path):
+    def broken(*_):
+        raise ChildFailed("no ptxas")
+
+    monkeypatch.setattr(jobs, "python_for", lambda target: "python")
+    monkeypatch.setattr(jobs, "live", broken)
+    monkeypatch.setattr(jobs, "RECORDS", tmp_path)
+    stored = {"fingerprint": jobs.fingerprint("T4", jnp.abs, ())}
+    (tmp_path / "mine.json").write_text(json.dumps(stored))
+    found, source = jobs.obtain("mine", None, "T4", jnp.abs, ())
+    assert found == stored and "the compilers failed (no ptxas)" in source
+    with pytest.raises(ChildFailed):
+        jobs.obtain("mine", None, "T4", jnp.sin, ())
+
+
+def test_a_block_that_only_wants_figures_says_one_sentence_and_goes_on(capsys):
+    with if_compiled():
+        compile_reports("T4", {"f": jnp.abs}, jnp.ones(1))
+    (said,) = capsys.readouterr().out.splitlines()
+    assert HOW_TO_GET in said
+    with pytest.raises(ZeroDivisionError), if_compiled():
+        _ = 1 / 0

@@ -1,0 +1,43 @@
+"""The compilers as a reader has them: installed apart, and called from a Jupyter kernel."""
+
+import jax
+import numpy as np
+import pytest
+from jax.experimental import pallas as pl
+
+import pallas_lab as lab
+from pallas_lab.compilers import jobs
+from tests.cards.building import on
+
+
+@pytest.fixture(autouse=True)
+def installed(monkeypatch):
+    for name in (jobs.ENVIRONMENT, "PYTHONPATH", "MPLBACKEND"):
+        monkeypatch.delenv(name, raising=False)
+    if not jobs.python_for("T4"):
+        pytest.skip("needs `lab.install_compilers()`")
+
+
+@on("T4")
+def test_an_edited_lesson_05_is_compiled_and_emulated():
+    from tests.course.editing import run_edited
+
+    edits = {
+        "z = row + whh * h": "z = whh * h + row",
+        "WIDTH, AHEAD = 128, 20": "WIDTH, AHEAD = 128, 7\nlab.install_compilers()",
+    }
+    shown = run_edited(5, edits, "assert reports['yours'].loads_in_flight == 7, reports")
+    assert "The compilers are already in" in shown and "from a record" not in shown
+    assert "Emulated for a T4, yours gives the right values." in shown
+
+
+@on("T4")
+def test_a_plain_pallas_call_is_told_the_same_inside_a_lambda_or_not():
+    def double(x_ref, out_ref):
+        out_ref[...] = 2 * x_ref[...]
+
+    x = np.ones(128, "float32")
+    like = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    for f in (pl.pallas_call(double, like), lambda x: pl.pallas_call(double, like)(x)):
+        with pytest.raises(ValueError, match=r"Launch with `lab\.pallas_call`"):
+            lab.emulate("T4", f, x)
