@@ -1,5 +1,6 @@
 """The saved notebooks and the docs."""
 
+import ast
 import importlib.util
 import itertools
 import json
@@ -134,3 +135,12 @@ def test_the_file_without_the_lab_runs_with_the_course_not_installed(tmp_path):
     assert "No module named 'pallas_scan'" in run("-c", "import pallas_scan").stderr
     done = run("indrnn.py")
     assert "agree with lax.scan" in done.stdout, done.stderr
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("path", lessons(), ids=lambda path: path.stem)
+def test_every_assertion_in_a_lesson_says_what_it_wanted(path):
+    nodes = (
+        n for cell in cells(path, "code") for n in ast.walk(ast.parse("".join(cell["source"])))
+    )
+    assert [ast.unparse(n) for n in nodes if isinstance(n, ast.Assert) and not n.msg] == []
