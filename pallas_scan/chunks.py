@@ -12,6 +12,7 @@ import dataclasses
 import functools
 import itertools
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -19,6 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_scan import gains
 from pallas_scan.backends.mosaic_gpu import stacked
 from pallas_scan.backends.storage import Launch
 from pallas_scan.hardware import WARPGROUP
@@ -45,6 +47,10 @@ def count_for(plan: Plan, sweep: Sweep) -> int:
     return next((n for n in range(most, most // 2, -1) if steps % (n * unit) == 0), most)
 
 
+def _total(terms: Iterable[jax.Array]) -> jax.Array:
+    return functools.reduce(jnp.add, terms)
+
+
 def _entries(linear: Linear) -> list[tuple[str, str]]:
     """The entries of the matrix of gains: 1 × 1 for a real state, and 2 × 2 for a complex one."""
     return [(row, column) for group in linear.groups for row in group for column in group]
@@ -52,6 +58,11 @@ def _entries(linear: Linear) -> list[tuple[str, str]]:
 
 def _gain(row: str, column: str) -> str:
     return f"gain_{row}_{column}"
+
+
+def _change(row: str, column: str) -> str:
+    """The gain less the identity. Near the identity, it has the digits that the gain has lost."""
+    return f"change_{row}_{column}"
 
 
 def _summary(linear: Linear, dtypes: dict[str, Any]) -> Sweep:
@@ -63,18 +74,21 @@ def _summary(linear: Linear, dtypes: dict[str, Any]) -> Sweep:
             return states.step(t, **values | carry)
 
         carry, steepest = {name: values[name] for name in states.carries}, values["steepest"]
-        now: dict[tuple[str, str], jax.Array] = {}  # This step's gains.
-        for half in range(max(map(len, linear.groups))):  # The slope of a linear step is its gain.
+        now: dict[tuple[str, str], jax.Array] = {}  # This step's gains,
+        change: dict[tuple[str, str], jax.Array] = {}  # and the same less the identity.
+        for half in range(max(map(len, linear.groups))):
             moved = {group[half] for group in linear.groups if half < len(group)}
-            nudge = {name: jnp.full_like(h, name in moved) for name, h in carry.items()}
-            new, slopes = jax.jvp(advance, (carry,), (nudge,))
-            now |= {
-                (row, column): slopes[row] for row, column in _entries(linear) if column in moved
-            }
+            new, slopes = gains.of_step(advance, carry, moved)
+            for row, column in (pair for pair in _entries(linear) if pair[1] in moved):
+                now[row, column] = slopes[row].less(0)
+                change[row, column] = slopes[row].less(row == column)
         for group in linear.groups:
             for row, column in itertools.product(group, repeat=2):
-                terms = [now[row, k] * values[_gain(k, column)] for k in group]
-                new[_gain(row, column)] = sum(terms[1:], terms[0])
+                so_far = {k: values[_gain(k, column)] for k in group}
+                new[_gain(row, column)] = _total(now[row, k] * so_far[k] for k in group)
+                new[_change(row, column)] = values[_change(row, column)] + _total(
+                    change[row, k] * so_far[k] for k in group
+                )
             for column in group:  # A bound on the squared norm of the gain, exact for a rotation.
                 products = (sum(now[k, column] * now[k, other] for k in group) for other in group)
                 steepest = jnp.maximum(steepest, sum(jnp.abs(product) for product in products))
@@ -82,6 +96,7 @@ def _summary(linear: Linear, dtypes: dict[str, Any]) -> Sweep:
 
     starts = {name: np.zeros((), dtypes[name]) for name in states.carries}
     starts |= {_gain(*pair): starts[pair[0]] + (pair[0] == pair[1]) for pair in _entries(linear)}
+    starts |= {_change(*pair): starts[pair[0]] for pair in _entries(linear)}
     starts["steepest"] = np.zeros((), np.result_type(*starts.values()))
     return states.replace(
         name=f"{states.name}_summarise",
@@ -99,14 +114,20 @@ def _join(linear: Linear, dtypes: dict[str, Any]) -> Sweep:
 
     def step(t: Any, **values: jax.Array) -> Arrays:
         new = {f"first_{name}": values[name] for name in states.carries}
-        new |= {name: values[f"offset_{name}"] for name in states.carries}
-        for row, column in _entries(linear):
-            new[row] += values[_gain(row, column)] * values[column]
+        for group in linear.groups:
+            for row in group:
+                direct, added = (
+                    values[f"offset_{row}"]
+                    + _total(values[part(row, k)] * values[k] for k in group)
+                    for part in (_gain, _change)
+                )
+                is_slow = jnp.abs(values[_change(row, row)]) < 0.5
+                new[row] = jnp.where(is_slow, values[row] + added, direct)
         return new
 
     reads = (
         *(f"offset_{name}" for name in states.carries),
-        *itertools.starmap(_gain, _entries(linear)),
+        *(part(*pair) for part in (_gain, _change) for pair in _entries(linear)),
     )
     return Sweep(
         name=f"{states.name}_join",

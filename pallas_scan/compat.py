@@ -171,6 +171,11 @@ def as_program(
     return context(tuple(map(axis, indices, grid)))
 
 
+def without_check_vma() -> contextlib.AbstractContextManager[Any]:
+    """Inside a `shard_map`, a context that is as if it had been given `check_vma=False`."""
+    return _private("jax._src.config", "_check_vma")(False)
+
+
 def _architecture_module() -> Any:
     for name in ("utils", "core"):
         module = importlib.import_module(f"jax.experimental.mosaic.gpu.{name}")

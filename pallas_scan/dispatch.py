@@ -16,10 +16,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import custom_batching
 
-from pallas_scan import chunks, hardware, jaxprs, sharding
-from pallas_scan.backends import BACKENDS, COMPILERS, NO_CPU_COMPILER, compiler_for, spelled_out
+from pallas_scan import chunks, hardware, jaxprs, sharding, trial
+from pallas_scan.backends import (
+    BACKENDS,
+    COMPILERS,
+    NO_CPU_COMPILER,
+    compiler_for,
+    narrow,
+    spelled_out,
+)
 from pallas_scan.hardware import Device
 from pallas_scan.plan import Backend, Config, Plan, Refused, given, require
+from pallas_scan.reverse_only import not_differentiable
 from pallas_scan.shapes import fold, with_axis, without
 from pallas_scan.steps.portable import portable
 from pallas_scan.sweep import Arrays, Sweep
@@ -42,7 +50,7 @@ def automatic_backend(device: Device, dtype: Any, caller: str) -> Backend:
     if dtype in _WIDE:
         return XLA
     try:
-        return compiler_for(device)
+        return compiler_for(device, trial.SCANS)
     except Refused as reason:
         warn_once(f"{caller} is using lax.scan in place of a kernel: {reason}.")
         return XLA
@@ -97,7 +105,7 @@ def make_plan(
             )
         if missing := chosen.why_missing():
             raise ValueError(f"backend={chosen.name!r} is not available: {missing}.")
-        obstacle = chosen.why_not_native(device)
+        obstacle = chosen.why_not_native(device, trial.SCANS)
         for_here = device.platform == chosen.platform or not traced
     return Plan(
         backend=chosen,
@@ -230,6 +238,8 @@ def _can_sum(plan: Plan) -> bool:
 
 def _launch_in_order(plan: Plan, sweep: Sweep, arrays: Arrays) -> Arrays:
     """One kernel, for `plan.shape`."""
+    if narrow.is_worth_widening(plan, sweep, arrays):
+        return narrow.widened(_launch_in_order, plan, sweep, arrays)
     if sweep.sums and not (plan.backend.saves_memory and _can_sum(plan)):
         return spelled_out.sums(_launch_in_order, plan, sweep, arrays)
     if sweep.every and not plan.backend.saves_memory:
@@ -310,13 +320,6 @@ def _launch_where_it_runs(plan: Plan, sweep: Sweep, arrays: Arrays) -> Arrays:
     )
 
 
-def _no_second_derivative(*_: Any) -> Any:
-    raise NotImplementedError(
-        "The kernels give first derivatives in reverse mode only. "
-        "Pass backend='xla' for forward mode and second derivatives."
-    )
-
-
 def run(plan: Plan, sweep: Sweep, **named: jax.Array | None) -> Arrays:
     """Run a sweep on the arrays that are not None. Under `vmap` it just has more rows."""
     arrays = {name: array for name, array in named.items() if array is not None}
@@ -339,6 +342,4 @@ def run(plan: Plan, sweep: Sweep, **named: jax.Array | None) -> Arrays:
         results = {name: a[0] if name in alike else a for name, a in results.items()}
         return results, {name: name not in alike for name in results}
 
-    guarded = jax.custom_jvp(launch)
-    guarded.defjvp(_no_second_derivative)
-    return guarded(arrays)
+    return not_differentiable(launch)(arrays)

@@ -16,6 +16,7 @@ WARPGROUP = 4 * WARP  # The threads of one Mosaic GPU program.
 SECTOR = 32  # The fewest bytes that a GPU fetches.
 LATENCY_NS = 350  # Of a GPU's global memory: about 500 cycles. Lesson 08 has the source.
 REGISTER_BYTES = 4 * 65_536  # All the registers of one GPU core.
+THREAD_REGISTER_BYTES = 4 * 255  # The most that one thread can have.
 GRID_LIMITS = (2**31 - 1, 65_535, 65_535)  # CUDA's caps on a grid's x, y and z.
 AMPERE, HOPPER = (8, 0), (9, 0)  # Compute capabilities.
 

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 from jax.experimental import pallas as pl
 
+from pallas_scan import trial
 from pallas_scan.compat import pallas_module
 from pallas_scan.hardware import Device
 from pallas_scan.shapes import integer, with_axis, without
@@ -120,10 +121,11 @@ class Backend:
         """The reason that it compiles for no device at all, if there is one."""
         return f"{DISABLE} turns {self.name} off" if self.disabled else self.why_missing()
 
-    def why_not_native(self, device: Device) -> str | None:
+    def why_not_native(self, device: Device, family: str) -> str | None:
+        """`family` names the kernels that are wanted, as `trial.py` does."""
         if device.platform != self.platform:
             return f"{self.name} kernels do not run on {device.name}"
-        return self.why_off() or self.refusal(device)
+        return self.why_off() or self.refusal(device) or trial.why_failed(device, family)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,9 +1,9 @@
-"""Say what to do when a kernel meets forward mode, where JAX would only say that it cannot."""
+"""Say what to do when a kernel meets forward mode or a second derivative, which it lacks."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import jax
@@ -12,11 +12,26 @@ from jax.interpreters import ad, batching, mlir
 
 from pallas_scan.hardware import is_traced
 
+_INSTEAD = "pass backend='xla' to a scan, or implementation='xla' to attention"
+
 
 def _refuse(*_: Any) -> NoReturn:
     raise TypeError(
-        "The kernels have no forward-mode derivative (jvp, jacfwd). Pass backend='xla' for that."
+        f"The kernels have no forward-mode derivative (jvp, jacfwd). For it, {_INSTEAD}."
     )
+
+
+def _refuse_a_second(*_: Any) -> NoReturn:
+    raise NotImplementedError(
+        f"The kernels give first derivatives in reverse mode only. For others, {_INSTEAD}."
+    )
+
+
+def not_differentiable(launch: Callable[..., Any]) -> Callable[..., Any]:
+    """For a launch inside the rules of a `custom_vjp`, which only a second derivative reaches."""
+    guarded = jax.custom_jvp(launch)
+    guarded.defjvp(_refuse_a_second)
+    return guarded
 
 
 # Reverse mode transposes a tangent's operations away, and only forward mode runs them.

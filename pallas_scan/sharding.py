@@ -6,6 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.extend.core as jex
+from jax import lax
+from jax.interpreters import batching, mlir
+
+from pallas_scan.compat import without_check_vma
 
 
 def spec_of(array: Any) -> tuple[Any, ...]:
@@ -41,3 +46,43 @@ def per_shard(f: Callable[..., Any], args: Sequence[Any], in_specs: Any, out_spe
             out_specs=out_specs,
             check_vma=False,  # JAX cannot see through a kernel to check it.
         )(*jax.tree.map(cut, tuple(args), tuple(in_specs)))
+
+
+def _varying(arrays: Any) -> frozenset[Any]:
+    """Inside a `shard_map` that checks it: the mesh axes along which any of these arrays differ."""
+    types = map(jax.typeof, jax.tree.leaves(arrays))
+    return frozenset().union(*(aval.manual_axis_type.varying for aval in types))
+
+
+def equally_varying(arrays: Any, others: Any) -> Any:
+    """The arrays, marked as differing between devices wherever they or the others do."""
+    axes = _varying((arrays, others))
+
+    def marked(array: Any) -> Any:
+        lacking = tuple(axes - _varying(array))
+        return lax.pcast(array, lacking, to="varying") if lacking else array
+
+    return jax.tree.map(marked, arrays)
+
+
+# It changes only an array's type, to one that does not say where the array differs.
+_unmark = jex.Primitive("unmark_varying")
+_unmark.def_abstract_eval(lambda aval: aval.update(manual_axis_type=jax.sharding.ManualAxisType()))
+_unmark.def_impl(lambda array: array)
+mlir.register_lowering(_unmark, lambda _, node: [node])
+batching.defvectorized(_unmark)
+
+
+def unchecked(launch: Callable[..., Any]) -> Callable[..., Any]:
+    """Let a kernel run inside such a `shard_map`, which cannot check it.
+
+    The kernel gets unmarked arrays, and its results are marked as differing wherever those did.
+    """
+
+    def call(*args: Any) -> Any:
+        unmarked = jax.tree.map(lambda a: _unmark.bind(a) if _varying(a) else a, args)
+        with without_check_vma():
+            results = launch(*unmarked)
+        return equally_varying(results, args)
+
+    return call

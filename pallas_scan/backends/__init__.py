@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pallas_scan import trial
 from pallas_scan.backends import cpu, mosaic_gpu, mosaic_tpu, xla
 from pallas_scan.compat import import_back_ends
 from pallas_scan.hardware import Device
@@ -13,8 +14,8 @@ COMPILERS = {name: backend for name, backend in BACKENDS.items() if backend.modu
 NO_CPU_COMPILER = "a CPU has no Pallas compiler"
 
 
-def compiler_for(device: Device) -> Backend:
-    """Mosaic GPU on an NVIDIA card, and Mosaic TPU on a TPU.
+def compiler_for(device: Device, family: str = trial.LAUNCHES) -> Backend:
+    """Mosaic GPU on an NVIDIA card, and Mosaic TPU on a TPU, if these kernels pass their trial.
 
     Raises:
         Refused: The device has no compiler, or cannot use it.
@@ -23,7 +24,7 @@ def compiler_for(device: Device) -> Backend:
         raise Refused(NO_CPU_COMPILER)
     for backend in COMPILERS.values():
         if backend.platform == device.platform:
-            if obstacle := backend.why_not_native(device):
+            if obstacle := backend.why_not_native(device, family):
                 raise Refused(obstacle)
             return backend
     raise Refused(f"Pallas has no compiler for {device.name}")

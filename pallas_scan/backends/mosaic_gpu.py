@@ -14,7 +14,6 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_scan import trial
 from pallas_scan.backends import lane_sums, storage
 from pallas_scan.blockspecs import sliced
 from pallas_scan.compat import Ref, jax_is_before, pallas_module
@@ -35,7 +34,7 @@ def _refusal(device: Device) -> str | None:
             f"Mosaic GPU needs JAX 0.11 or newer on {device.name}, not {jax.__version__}, and so "
             "Python 3.12 or newer"
         )
-    return trial.why_failed(device) if device.capability < HOPPER else None
+    return None
 
 
 def _lacks(device: Device) -> tuple[str, ...]:
@@ -77,7 +76,8 @@ def _blocks(plan: Plan, shape: Sequence[int], itemsize: int) -> Config:
         require(value == pl.next_power_of_2(value), field, value, "be a power of two on a GPU")
     size, both = height * width, "rows * config.lanes"
     require(size in (WARPGROUP, 2 * WARPGROUP), both, size, "be 128 or 256 on Mosaic GPU")
-    aligned = size == WARPGROUP or (lanes % 2 == 0 and width > 1)  # A pair must lie within a row.
+    # A load of two elements must not cross the end of a row.
+    aligned = size == WARPGROUP or (lanes % 2 == 0 and width > 1)
     require(aligned, both, size, f"be 128 on Mosaic GPU with blocks {width} of {lanes} wide")
     return Config(rows=height, lanes=width, ahead=ahead)
 

@@ -20,7 +20,8 @@ from pallas_scan.steps.scan import Kernel
 from pallas_scan.sweep import Arrays, Linear, Sweep
 
 _LONGEST_STRETCH = 32  # Each program keeps a stretch of states, which should stay in the cache.
-_LEAST_SUMS = 4  # Fewer are not worth two barriers at every step.
+# Reduce in the kernel only for four or more shared gradients, since that takes two barriers a step.
+_LEAST_SUMS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -201,7 +202,8 @@ def _replaying(
     ), arrays | more
 
 
-@functools.partial(jax.jit, static_argnames=("kernel", "every", "how"))
+# Inline, so that XLA need not store a constant cotangent, such as that of a sum, as a whole array.
+@functools.partial(jax.jit, static_argnames=("kernel", "every", "how"), inline=True)
 def _launch(
     kernel: Kernel,
     arrays: Sequence[Any],

@@ -46,7 +46,7 @@ def trials(monkeypatch):
     started = []
     monkeypatch.setattr(trial, "run_python", lambda *arguments, **_: started.append(arguments))
     monkeypatch.setattr("jax.__version_info__", NEW)
-    trial.why_failed.cache_clear()
+    trial.outcome.cache_clear()
     return started
 
 

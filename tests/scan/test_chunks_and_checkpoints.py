@@ -118,3 +118,48 @@ def test_gradients_from_checkpoints_on_ragged_shapes(reverse):
         return f(functools.partial(scan, reverse=reverse), *args)
 
     compare(directed, in_chunks(1, backend="mosaic_gpu"), *args)
+
+
+@pytest.mark.parametrize("rate", [1e-3, 1e-4, 1e-5, 1e-6])
+@pytest.mark.parametrize(
+    "average",
+    [
+        lambda h, x, a: h + a * (x - h),
+        lambda h, x, a: h - (h - x) / (1 / a),
+        lambda h, x, a: jnp.where(x > 0, h - a * h + a * x, h),
+    ],
+)
+def test_chunks_keep_a_slow_average_of_a_constant(average, rate):
+    h, xs = np.full(4, 1000, "float32"), np.full((16384, 4), 1000, "float32")
+    last, _ = in_chunks(64)(lambda h, x: (average(h, x, np.float32(rate)), None), h, xs)
+    np.testing.assert_allclose(last, 1000, rtol=2e-6)
+
+
+def test_chunks_forget_a_large_state_as_fast_as_lax_scan_does():
+    args = jnp.full((128, 8), 0.5), jnp.zeros((128, 8)), jnp.full(8, 1e20)
+    np.testing.assert_allclose(affine(in_chunks(4), *args)[1], affine(lax.scan, *args)[1], 1e-5)
+
+
+@pytest.mark.parametrize("lanes", [8, 120])
+def test_gradients_of_what_a_narrow_row_shares(lanes):
+    f, args = real_scans.CASES["Mamba's selective scan"](steps=19, lanes=lanes)
+    compare(f, in_chunks(1, backend="mosaic_gpu"), *args)
+
+
+def test_the_gradient_of_a_sum_takes_no_more_memory_than_lax_scans():
+    def loss(scan, x):
+        def step(carry, row):
+            v = 0.9 * carry[0] + row
+            fired = steps.spike(v - 1 - carry[1])
+            return (v * (1 - fired), 0.5 * carry[1] + fired), (fired, v)
+
+        fired, v = scan(step, (x[0] * 0,) * 2, x)[1]
+        return fired.sum() + (v * v).sum()
+
+    x = shaped(1000, 16, 256)
+    with jax.default_device("cpu"):
+        ours, theirs = (
+            jax.jit(jax.grad(functools.partial(loss, scan))).lower(x).compile().memory_analysis()
+            for scan in (fused_scan, lax.scan)
+        )
+    assert ours.temp_size_in_bytes < 1.05 * theirs.temp_size_in_bytes

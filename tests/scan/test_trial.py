@@ -1,16 +1,21 @@
-"""The trial of Mosaic GPU on an older card. `tests/cards` runs its program on an emulated one."""
+"""The trial of a family of kernels on a device. `tests/cards` runs the cases on emulated ones."""
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
+import pallas_lab as lab
 from indrnn_kernels import indrnn
+from pallas_lab import flash
 from pallas_lab.diagnosis.analysis.launches import trace
-from pallas_scan import children, hardware, trial
+from pallas_scan import children, hardware, trial, trial_cases
 
 pytestmark = pytest.mark.once
 X, WHH = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((4, 128), (128,)))
-T4 = hardware.DEVICES["T4"]
-CARD_WORKS = f"print({trial.CARD_WORKS!r}, flush=True)\n"
+Q = jax.ShapeDtypeStruct((1, 64, 1, 64), "float16")
+T4, H100 = hardware.DEVICES["T4"], hardware.DEVICES["H100"]
+CARD_WORKS = f"print({trial.DEVICE_WORKS!r}, flush=True)\n"
 FAILS_IN_JAX = """
 import jax
 def f(x): raise ValueError("no such instruction")
@@ -20,33 +25,64 @@ jax.jit(f)(1)
 
 @pytest.fixture
 def trials(monkeypatch, tmp_path):
-    """The trials that have been started, on a machine where every card is present."""
+    """Where each trial was made, on a machine that has every device. All of them pass."""
     started = []
 
     def run_python(*arguments, **options):
-        started.append(arguments)
+        started.append("child")
         return children.run_python(*arguments, **options)
 
     monkeypatch.setattr(trial, "run_python", run_python)
-    monkeypatch.setattr(trial, "is_here", lambda device: True)
+    monkeypatch.setattr(trial, "local_device", lambda name: jax.devices("cpu")[0])
     monkeypatch.setattr(trial, "PROGRAM", CARD_WORKS)
+    in_this_process(monkeypatch, lambda: started.append("here"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    trial.why_failed.cache_clear()
+    trial.outcome.cache_clear()
+    jax.clear_caches()
     yield started
-    trial.why_failed.cache_clear()
+    trial.outcome.cache_clear()
+    jax.clear_caches()
 
 
-def in_a_new_process(device):
-    trial.why_failed.cache_clear()
-    return trial.why_failed(device)
+def in_this_process(monkeypatch, case):
+    for name in ("launches", "scans"):
+        monkeypatch.setattr(trial_cases, name, case)
+    for kind in ("mma", "wgmma"):
+        monkeypatch.setattr(f"pallas_lab.flash.trial_cases.{kind}_attention_kernels", case)
+
+
+def in_a_new_process(device, family=trial.SCANS):
+    trial.outcome.cache_clear()
+    return trial.why_failed(device, family)
+
+
+def copy(x):
+    return lab.pallas_call(lambda x_ref, out_ref: out_ref.set(x_ref[...]), X)(x)
 
 
 @pytest.mark.parametrize("key", ["T4", "A100", "L4", "H100", "RTX 5090", "v5e"])
-def test_indrnn_alone_tries_every_card_before_hopper(trials, simulate, key):
-    simulate(key, (0, 11, 2))
-    assert len(trace(indrnn, X, WHH)[1]) == len(trace(indrnn, X, WHH)[1]) == 1
-    assert len(trials) == (key in ("T4", "A100", "L4"))
+def test_each_family_is_tried_once_and_only_an_older_card_has_a_child(trials, simulate, key):
+    simulate(key)
+    calls = [(indrnn, X, WHH), (copy, X), *[(flash.attention, Q, Q, Q)] * (key != "v5e")]
+    for count, (f, *args) in enumerate(calls, 1):
+        assert len(trace(f, *args)[1]) == len(trace(f, *args)[1]) == 1
+        assert trials == ["child" if key in ("T4", "A100", "L4") else "here"] * count
+
+
+@pytest.mark.parametrize(
+    ("key", "f", "args"),
+    [("v5e", indrnn, (X, WHH)), ("H100", indrnn, (X, WHH)), ("H100", flash.attention, (Q, Q, Q))],
+)
+def test_wrong_values_give_xla_and_one_warning(trials, simulate, monkeypatch, key, f, args):
+    def wrong():  # It has real numbers to compare, though its caller is being traced.
+        trial.compare(jnp.ones(2) * np.array([1, np.nan]), jnp.ones(2), 0.1)
+
+    in_this_process(monkeypatch, wrong)
+    simulate(key)
+    with pytest.warns(RuntimeWarning, match="failed a trial.*a result is out by nan") as warned:
+        assert trace(f, *args)[1] == trace(f, *args)[1] == []
+    assert len(warned) == 1
 
 
 @pytest.mark.parametrize(
@@ -60,7 +96,7 @@ def test_indrnn_alone_tries_every_card_before_hopper(trials, simulate, key):
 def test_a_failure_is_remembered_and_lax_scan_runs(trials, simulate, monkeypatch, program, said):
     monkeypatch.setattr(trial, "PROGRAM", CARD_WORKS + program)
     assert f"({said})" in in_a_new_process(T4)
-    trial.why_failed.cache_clear()
+    trial.outcome.cache_clear()
     simulate("T4", (0, 11, 2))
     with pytest.warns(RuntimeWarning, match=f"using lax.scan.*{said}.*delete .* to try again"):
         assert trace(indrnn, X, WHH)[1] == []
@@ -81,6 +117,32 @@ def test_a_card_that_could_not_be_tried_is_tried_again(trials, monkeypatch, prog
         busy.setattr(trial, "TIME_LIMIT", 0.5)
         assert "could not be tried" in in_a_new_process(T4)
     assert in_a_new_process(T4) is None
+
+
+def test_a_trial_that_ran_out_of_memory_is_made_again(trials, monkeypatch):
+    def full():
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Failed to allocate")
+
+    with monkeypatch.context() as briefly:
+        in_this_process(briefly, full)
+        briefly.setattr(trial, "PROGRAM", CARD_WORKS + "exit('CUDA_ERROR_OUT_OF_MEMORY')")
+        assert all("could not be tried" in in_a_new_process(card) for card in (T4, H100))
+    assert in_a_new_process(T4) is in_a_new_process(H100) is None
+
+
+@pytest.mark.parametrize("kept", [b"", b"pas", b"\xff\x00"])
+def test_an_unreadable_verdict_is_tried_again(trials, kept):
+    in_a_new_process(H100)
+    (path,) = trial.cache_folder().iterdir()
+    path.write_bytes(kept)
+    assert (in_a_new_process(H100), in_a_new_process(H100), len(trials)) == (None, None, 2)
+
+
+def test_the_childs_program_runs_a_family(monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    assert trial.DEVICE_WORKS in children.run_python("-c", trial.PROGRAM, "cpu", trial.SCANS)
+    with pytest.raises(children.ChildFailed, match="a CPU has no Pallas compiler"):
+        children.run_python("-c", trial.PROGRAM, "cpu", trial.LAUNCHES)
 
 
 def test_a_home_that_cannot_be_written_to_stops_nothing(trials, tmp_path):
