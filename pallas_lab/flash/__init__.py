@@ -1,18 +1,17 @@
 """Flash attention on the tensor cores, from the T4 on. Lesson 20 explains the idea.
 
 `kernels.py` has the mathematics and `masks.py` what it skips, for the tensor cores of `mma.py` and
-of `wgmma.py` alike. `passes.py` launches them.
+of `wgmma.py` alike. `passes.py` launches them, and `plain.py` is for where they cannot run.
 """
 
 from __future__ import annotations
 
 from typing import Any, Literal
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_lab.flash import arguments, masks, passes
+from pallas_lab.flash import arguments, passes, plain, shards
 from pallas_lab.flash.mma import Mma
 from pallas_lab.flash.wgmma import Wgmma
 from pallas_scan.backends import BACKENDS
@@ -27,22 +26,6 @@ _CORES = {"mma": Mma, "wgmma": Wgmma}
 _PROGRAMS_PER_CORE = 2  # A core's registers hold two programs of these kernels.
 
 
-def _by_xla(q: Array, k: Array, v: Array, scale: Any, mask: masks.Mask, given: Any) -> Array:
-    """JAX's own attention, in float32 at least. As in the kernels, padding reaches no result."""
-    wide = jnp.promote_types(q.dtype, jnp.float32)
-
-    def real_rows(array: Array, name: str) -> Array:
-        if name not in given:
-            return array.astype(wide)
-        is_real = jnp.arange(array.shape[1]) < given[name][:, None]
-        return jnp.where(is_real[..., None, None], array, 0).astype(wide)
-
-    arrays = real_rows(q, "query_length"), real_rows(k, "key_length"), real_rows(v, "key_length")
-    seen = masks.visible(mask, len(q), given)
-    out = jax.nn.dot_product_attention(*arrays, mask=seen[:, None], scale=scale)
-    return jnp.where(seen.any(2)[..., None, None], out, 0).astype(q.dtype)
-
-
 def _why_no_kernel(query: Array) -> str | None:
     if query.dtype not in (jnp.float16, jnp.bfloat16):
         return f"the kernels take float16 or bfloat16, and query is {query.dtype}"
@@ -52,7 +35,9 @@ def _why_no_kernel(query: Array) -> str | None:
 
 
 def _why_not_native(implementation: str, device: Device, dtype: Any) -> str | None:
-    if obstacle := BACKENDS["mosaic_gpu"].why_not_native(device):
+    if device.platform != "cuda":
+        return f"the kernels do not run on {device.name}"
+    if obstacle := BACKENDS["mosaic_gpu"].refusal(device):
         return obstacle
     if jax_is_before(0, 11):
         return "the kernels need JAX 0.11 or newer, and so Python 3.12 or newer"
@@ -60,7 +45,8 @@ def _why_not_native(implementation: str, device: Device, dtype: Any) -> str | No
         return f"only Hopper has `wgmma`, and this is a {device.name}"
     if dtype != jnp.float16 and device.capability < AMPERE:
         return f"the tensor cores of a {device.name} take only float16, and query is {dtype}"
-    return None
+    family = f"{__name__}.trial_cases:{implementation}_attention_kernels"
+    return BACKENDS["mosaic_gpu"].why_not_native(device, family)
 
 
 def _choose(implementation: Any, interpret: Any, query: Array, device: Device) -> tuple[str, bool]:
@@ -141,12 +127,14 @@ def attention(
     if segment_ids is not None:
         given["segments"] = arguments.checked_segments(segment_ids, len(q), mask, has_batch)
 
-    if not (q.size and k.size):
-        out = jnp.zeros_like(q)
-    elif name == "xla":
-        out = _by_xla(q, k, v, scale, mask, given)
-    else:
-        programs = _PROGRAMS_PER_CORE * (device if device.kind == "gpu" else DEVICES["T4"]).cores
+    programs = _PROGRAMS_PER_CORE * (device if device.kind == "gpu" else DEVICES["T4"]).cores
+
+    def attend(arrays: Any, scale: Any, given: Any) -> Array:
+        if name == "xla":
+            return plain.attend(arrays, scale, mask, given)
         how: Any = {"cores": _CORES[name], "interpret": interpreted, "programs": programs}
-        out = passes.attend((q, k, v), scale, mask, given, **how)
+        return passes.attend(arrays, scale, mask, given, **how)
+
+    is_empty = not (q.size and k.size)
+    out = jnp.zeros_like(q) if is_empty else shards.on_shards(attend, (q, k, v), scale, given)
     return out if has_batch else out[0]

@@ -9,7 +9,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -30,8 +30,9 @@ class Cores(abc.ABC):
     dtype: Any
     width: int
     kept: int
-    crowded: bool  # Whether registers are scarce: it holds two accumulators, and more besides.
+    crowded: bool  # True if the accumulators of dk and dv leave few registers free.
     interpret: bool
+    row_multiple: ClassVar[int] = 1  # What the length of a sequence must be a multiple of.
 
     @property
     @abc.abstractmethod

@@ -19,13 +19,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_lab.flash.cores import BLOCK, Cores
-from pallas_lab.flash.masks import Band
+from pallas_lab.flash.masks import Band, finite
 from pallas_scan.compat import Ref
 
 Refs = Mapping[str, Ref]
 LOG2E = math.log2(math.e)
 # The rows of "saved", which has three numbers for each query. One array takes fewer registers.
-MOST, LOG_TOTAL, MEAN = range(3)
+MOST, LOG_TOTAL, DELTA = range(3)
 _MOST_COLUMNS = 128  # Of dk and dv at once. Their accumulators then take half of the registers.
 
 
@@ -37,11 +37,6 @@ def row_max(x: Array) -> Array:
 
     largest = flip(lax.bitcast_convert_type(x, jnp.int32)).max(axis=1)
     return lax.bitcast_convert_type(flip(largest), jnp.float32)
-
-
-def finite(most: Array) -> Array:
-    """What to subtract from a query's scores, also while all of them are hidden."""
-    return jnp.where(most == -jnp.inf, 0.0, most)
 
 
 def forward(cores: Cores, band: Band, refs: Refs, scratch: Any, part: Array, parts: int) -> None:
@@ -60,8 +55,12 @@ def forward(cores: Cores, band: Band, refs: Refs, scratch: Any, part: Array, par
         top = jnp.where(top > most, top, most)
         shrink = jnp.exp2(rate * (most - finite(top)))
         weights = jnp.exp2(rate * (scores - cores.spread(finite(top), scores.shape)))
+        # The total adds up the very weights that are multiplied, so that if the values share an
+        # offset, it comes out exactly.
+        weights = weights.astype(cores.dtype)
+        total = shrink * total + weights.astype(jnp.float32).sum(axis=1)
         mixed = [cores.spread(shrink, piece.shape) * piece for piece in mixed]
-        return top, shrink * total + weights.sum(axis=1), cores.add_product(mixed, weights, v)
+        return top, total, cores.add_product(mixed, weights, v)
 
     first, stop = band.steps()
     if parts > 1:
@@ -73,15 +72,18 @@ def forward(cores: Cores, band: Band, refs: Refs, scratch: Any, part: Array, par
     share = 1 / jnp.where(total == 0, 1.0, total)  # A query that sees nothing gives zeros.
     mixed = [cores.spread(share, piece.shape) * piece for piece in mixed]
     cores.put(scratch, band.own(refs["out"]), mixed)
+    if "remainder" in refs:
+        lost = [piece - piece.astype(cores.dtype).astype(jnp.float32) for piece in mixed]
+        cores.put(scratch, band.own(refs["remainder"]), lost)
 
 
 def queries_gradient(cores: Cores, band: Band, refs: Refs, scratch: Any) -> None:
     """`dq` for a block of queries, and each one's share of the scale's gradient if it is wanted."""
     q, g = cores.keep(scratch, [band.own(refs[name]) for name in "qg"])
     scale, shape = refs["scale"][0], (BLOCK, cores.step)
-    most, log_total, mean = (
+    most, log_total, delta = (
         cores.load_spread(band.own_slots(refs["saved"].at[n]), shape, 0)
-        for n in (MOST, LOG_TOTAL, MEAN)
+        for n in (MOST, LOG_TOTAL, DELTA)
     )
 
     def windows(j: Array) -> Any:
@@ -91,7 +93,7 @@ def queries_gradient(cores: Cores, band: Band, refs: Refs, scratch: Any) -> None
         k, v = tiles
         scores = cores.times_transposed(q, k) - most
         weights = jnp.exp2(LOG2E * scale * band.hide(scores, j) - log_total)
-        d_scores = weights * (cores.times_transposed(g, v) - mean)
+        d_scores = weights * (cores.times_transposed(g, v) - delta)
         d_scale = (d_scores * scores).sum(axis=1) if "d_scale" in refs else 0.0
         return d_scores.astype(cores.dtype), d_scale
 
@@ -130,7 +132,7 @@ def keys_gradient(cores: Cores, band: Band, refs: Refs, scratch: Any) -> None:
                 q, g = tiles
                 scores = band.hide(cores.times_transposed(k, q), i) - per_query(MOST, i)
                 weights = jnp.exp2(LOG2E * scale * scores - per_query(LOG_TOTAL, i))
-                d_scores = weights * (cores.times_transposed(v, g) - per_query(MEAN, i))
+                d_scores = weights * (cores.times_transposed(v, g) - per_query(DELTA, i))
                 return weights.astype(cores.dtype), d_scores.astype(cores.dtype)
 
             return cores.stream(scratch, band.steps(), windows, weigh, add_queries, totals)

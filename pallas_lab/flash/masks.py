@@ -13,7 +13,6 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
@@ -177,17 +176,23 @@ def _tightest(choose: Callable[..., Any], *bounds: Any) -> Any:
     return functools.reduce(choose, [bound for bound in bounds if bound is not None])
 
 
-def visible(mask: Mask, batch: int, given: Mapping[str, Array]) -> jax.Array:
-    """The whole mask, as booleans of (batch, queries, keys)."""
-    query, key = jnp.ogrid[: mask.queries, : mask.keys]
-    seen = jnp.ones((batch, mask.queries, mask.keys), bool)
+def finite(most: Array) -> Array:
+    """What to subtract from a query's scores, also while all of them are hidden."""
+    return jnp.where(most == -jnp.inf, 0.0, most)
+
+
+def visible(mask: Mask, given: Mapping[str, Array], query: Array) -> Array:
+    """Outside a kernel: the keys that one query sees, as booleans of (batch or 1, keys)."""
+    key = jnp.arange(mask.keys)[None]
+    seen = jnp.ones(key.shape, bool)
     if mask.back is not None:
         seen &= key >= query - mask.back
     if mask.ahead is not None:
         seen &= key <= query + mask.ahead
     for name, position in (("query_length", query), ("key_length", key)):
         if name in given:
-            seen &= position < given[name][:, None, None]
+            seen &= position < given[name][:, None]
     if "segments" in given:
-        seen &= given["segments"][:, :, None] == given["segments"][:, None]
+        ids = jnp.asarray(given["segments"])
+        seen &= ids == ids[:, query, None]
     return seen

@@ -18,7 +18,9 @@ from pallas_lab.flash.cores import BLOCK, Cores
 from pallas_lab.flash.masks import Band, Mask
 from pallas_scan.compat import Ref
 from pallas_scan.hardware import AMPERE, device_for, is_traced
+from pallas_scan.reverse_only import explained, not_differentiable, reverse_only
 from pallas_scan.shapes import pad_to, round_up
+from pallas_scan.sharding import equally_varying, unchecked
 
 Arrays = dict[str, Array]
 # Keys for each program. With fewer, merging the results would cost more than the split saves.
@@ -45,13 +47,17 @@ def _like(*shape: int, dtype: Any = jnp.float32) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
+def _launch(cores: Cores, body: Callable[..., None], inputs: Arrays, **options: Any) -> Arrays:
+    return not_differentiable(unchecked(cores.launch(body, **options)))(inputs)
+
+
 def _of_sequence(refs: dict[str, Ref], batch: Array) -> dict[str, Ref]:
     return {name: ref if name == "scale" else ref.at[batch] for name, ref in refs.items()}
 
 
 def _of_head(refs: dict[str, Ref], head: Any, key_head: Any) -> dict[str, Ref]:
     """Matrices are (length, heads, width), and a number for each query is in (heads, slots)."""
-    matrices = dict.fromkeys(("q", "g", "out", "dq"), head) | dict.fromkeys(
+    matrices = dict.fromkeys(("q", "g", "out", "remainder", "dq"), head) | dict.fromkeys(
         ("k", "v", "dk", "dv"), key_head
     )
     per_query = ("most", "total", "saved", "d_scale")
@@ -62,8 +68,11 @@ def _of_head(refs: dict[str, Ref], head: Any, key_head: Any) -> dict[str, Ref]:
     }
 
 
-def _launch_forward(plan: Plan, inputs: Arrays) -> Arrays:
-    """Each result has an axis after the batch, for the parts."""
+def _launch_forward(plan: Plan, inputs: Arrays, *, precise: bool) -> Arrays:
+    """Each result has an axis after the batch, for the parts.
+
+    If `precise`, the "remainder" is what "out" lost when it was rounded to 16 bits.
+    """
     q, k, parts = inputs["q"], inputs["k"], plan.parts
     (batch, length, heads, _), cores = q.shape, plan.cores_for(q, kept=1)
     blocks, group = pl.cdiv(length, BLOCK), heads // k.shape[2]
@@ -78,21 +87,32 @@ def _launch_forward(plan: Plan, inputs: Arrays) -> Arrays:
 
     per_query = _like(batch, parts, heads, BLOCK * blocks)
     out = _like(batch, parts, *q.shape[1:], dtype=q.dtype)
-    types = {"out": out, "most": per_query, "total": per_query}
+    types = {"out": out, "most": per_query, "total": per_query} | (
+        {"remainder": out} if precise else {}
+    )
     grid = (batch, heads, parts, blocks)
-    return cores.launch(body, out_type=types, grid=grid, kernel_name="attention")(inputs)
+    return _launch(cores, body, inputs, out_type=types, grid=grid, kernel_name="attention")
 
 
-def _joined(results: Arrays, scale: Array) -> tuple[Array, Array, Array]:
-    """The output, the maximum and the total over all the keys, from those of each part."""
+def _joined(results: Arrays, scale: Array) -> Arrays:
+    """The results over all the keys, from those of each part."""
     out, most, total = (results[name] for name in ("out", "most", "total"))
     if out.shape[1] == 1:
-        return out[:, 0], most[:, 0], total[:, 0]
+        return {name: array[:, 0] for name, array in results.items()}
     top = most.max(1, keepdims=True)
-    totals = total * jnp.exp(scale * (most - kernels.finite(top)))
+    totals = total * jnp.exp(scale[0] * (most - masks.finite(top)))
     total = totals.sum(1, keepdims=True)
     shares = (totals / jnp.where(total == 0, 1, total)).swapaxes(2, 3)[..., None]
-    return (shares * out).sum(1).astype(out.dtype), top[:, 0], total[:, 0]
+    mixed = (shares * _unrounded(results)).sum(1)
+    rounded = lax.reduce_precision(mixed, 8, jnp.finfo(out.dtype).nmant)  # XLA may drop a cast.
+    found = {"out": rounded.astype(out.dtype), "remainder": mixed - rounded}
+    return found | {"most": top[:, 0], "total": total[:, 0]}
+
+
+def _unrounded(results: Arrays) -> Array:
+    return sum(
+        results[name].astype(jnp.float32) for name in ("out", "remainder") if name in results
+    )
 
 
 def _launch_queries(plan: Plan, inputs: Arrays) -> Arrays:
@@ -110,7 +130,7 @@ def _launch_queries(plan: Plan, inputs: Arrays) -> Arrays:
     if plan.learns_scale:
         types["d_scale"] = _like(batch, heads, BLOCK * blocks)
     grid = (batch, heads, blocks)
-    return cores.launch(body, out_type=types, grid=grid, kernel_name="attention_dq")(inputs)
+    return _launch(cores, body, inputs, out_type=types, grid=grid, kernel_name="attention_dq")
 
 
 def _launch_keys(plan: Plan, inputs: Arrays) -> Arrays:
@@ -127,37 +147,43 @@ def _launch_keys(plan: Plan, inputs: Arrays) -> Arrays:
 
     types = dict.fromkeys(("dk", "dv"), _like(*k.shape, dtype=k.dtype))
     grid = (batch, heads, pl.cdiv(length, BLOCK))
-    return cores.launch(body, out_type=types, grid=grid, kernel_name="attention_dk_dv")(inputs)
+    return _launch(cores, body, inputs, out_type=types, grid=grid, kernel_name="attention_dk_dv")
 
 
-def _forward(plan: Plan, q: Array, k: Array, v: Array, scale: Array, tables: Arrays) -> Any:
+def _forward(plan: Plan, arrays: Arrays, tables: Arrays, *, precise: bool = True) -> Any:
     with jax.enable_x64(False):
-        scale = jnp.maximum(scale, _LEAST_SCALE) if plan.learns_scale else scale
-        inputs = {"q": q, "k": k, "v": v, "scale": scale, **tables}
-        out, most, total = _joined(_launch_forward(plan, inputs), scale)
-    return out, (inputs, out, most, total)
+        inputs = arrays | tables
+        if plan.learns_scale:
+            inputs["scale"] = jnp.maximum(inputs["scale"], _LEAST_SCALE)
+        results = _joined(_launch_forward(plan, inputs, precise=precise), inputs["scale"])
+    return results["out"], (inputs, results)
 
 
 def _backward(plan: Plan, saved: Any, g: Array) -> Any:
-    inputs, out, most, total = saved
+    inputs, results = saved
+    queries, most, total = g.shape[1], results["most"], results["total"]
     with jax.enable_x64(False):
-        # Raising a score takes weight from the rest of its row, in proportion to this mean.
-        mean = (g.astype(jnp.float32) * out).sum(-1).swapaxes(1, 2)
+        # Raising a score takes weight from the rest of its row, in proportion to FlashAttention's
+        # delta, the row sum of `g * out`. It is subtracted from `g @ v.T`, and if the values share
+        # an offset the two nearly cancel. So it needs more of `out` than 16 bits.
+        delta = (g.astype(jnp.float32) * _unrounded(results)).sum(-1).swapaxes(1, 2)
         if "query_length" in inputs:
-            mean = jnp.where(jnp.arange(out.shape[1]) < inputs["query_length"][..., None], mean, 0)
+            is_real = jnp.arange(queries)[None, None] < inputs["query_length"][..., None]
+            delta = jnp.where(is_real, delta, 0)
         log_total = jnp.log2(jnp.where(total == 0, 1, total))
-        per_query = jnp.stack([kernels.finite(most), log_total, masks.by_slot(mean)], axis=2)
+        per_query = jnp.stack([masks.finite(most), log_total, masks.by_slot(delta)], axis=2)
         inputs = inputs | {"g": g, "saved": per_query}
         found = _launch_queries(plan, inputs) | _launch_keys(plan, inputs)
-        d_scale = None
+        gradients = {name: found[f"d{name}"] for name in "qkv"} | {"scale": None}
         if plan.learns_scale:
-            d_scale = masks.by_position(found["d_scale"], out.shape[1]).sum().reshape(1)
-    return found["dq"], found["dk"], found["dv"], d_scale, None
+            gradients["scale"] = masks.by_position(found["d_scale"], queries).sum().reshape(1)
+    return gradients, None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attention(plan: Plan, q: Array, k: Array, v: Array, scale: Array, tables: Arrays) -> Array:
-    return _forward(plan, q, k, v, scale, tables)[0]
+def _attention(plan: Plan, arrays: Arrays, tables: Arrays) -> Array:
+    """`arrays` holds "q", "k", "v" and "scale"."""
+    return _forward(plan, arrays, tables, precise=False)[0]
 
 
 _attention.defvjp(_forward, _backward)
@@ -211,16 +237,19 @@ def attend(
     fold = heads // key_heads if is_decoding else 1
     by_group = (batch, queries, heads // fold, fold, width)
     q = q.reshape(by_group).swapaxes(2, 3).reshape(batch, queries * fold, heads // fold, width)
-    rows = round_up(q.shape[1], BLOCK) if queries < BLOCK else queries
+    rows = round_up(q.shape[1], BLOCK if queries < BLOCK else cores.row_multiple)
     parts = 1
     if is_decoding:
         wanted = pl.cdiv(programs, batch * key_heads * rows // BLOCK)
         parts = max(min(wanted, keys // _LEAST_SHARE), 1)
 
-    mask = dataclasses.replace(mask, queries=rows, keys=max(keys, BLOCK), fold=fold)
+    key_rows = round_up(max(keys, BLOCK), cores.row_multiple)
+    mask = dataclasses.replace(mask, queries=rows, keys=key_rows, fold=fold)
     plan = Plan(cores=cores, interpret=interpret, mask=mask, parts=parts, learns_scale=learns_scale)
     tables = _tables(given, mask, batch, {"query_length": queries, "key_length": keys})
     k, v = (_padded(array, mask.keys, cores.padded(width)) for array in (k, v))
-    out = _attention(plan, _padded(q, rows, cores.padded(width)), k, v, scale, tables)
+    named = {"q": _padded(q, rows, cores.padded(width)), "k": k, "v": v, "scale": scale}
+    with explained():
+        out = _attention(plan, reverse_only(equally_varying(named, tables)), tables)
     out = out[:, : queries * fold, :, :width].reshape(batch, queries, fold, heads // fold, width)
     return out.swapaxes(2, 3).reshape(batch, queries, heads, width)

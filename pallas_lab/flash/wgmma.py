@@ -21,6 +21,8 @@ _RING = 2
 
 
 class Wgmma(Cores):
+    row_multiple = 8  # The TMA sees an array in tiles of 8 rows, and a copy starts at a tile.
+
     @staticmethod
     def padded(width: int) -> int:
         """The nearest width of a head that the kernels take."""

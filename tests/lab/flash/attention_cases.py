@@ -96,3 +96,14 @@ def check(case, dtype="float16", **how):
         assert not np.asarray(got)[~want.any(-1) & (part == "out")].any()
     if by_scale:
         np.testing.assert_allclose(by_scale["scale"], d_scale, 0, 16 * rounding * terms)
+
+
+def check_an_offset(dtype, queries, **how):
+    """The values share an offset of 100 standard deviations, which no gradient depends on."""
+    rng = np.random.default_rng(0)
+    (q, g), (k, v) = (rng.standard_normal((2, 1, n, 1, 64)) for n in (queries, 1024))
+    arrays = [x.astype(jnp.dtype(dtype)) for x in (q, k, v + 100, g)]
+    ours = jax.jit(functools.partial(both_passes, flash.attention, how))(*arrays)
+    for got, want in zip(ours, truth({}, *arrays)[0], strict=True):
+        within = 2 * float(jnp.finfo(dtype).eps) * abs(want).max()
+        np.testing.assert_allclose(np.float64(got), want, 0, within)

@@ -70,6 +70,49 @@ def test_huge_equal_scores_share_their_weight():
     np.testing.assert_allclose(dv, 1, atol=1e-3)
 
 
+@pytest.mark.parametrize(("dtype", "queries"), [("float16", 3), ("bfloat16", 64)])
+def test_gradients_when_the_values_share_an_offset(dtype, queries):
+    attention_cases.check_an_offset(dtype, queries, implementation="mma", interpret=True)
+
+
+def test_xla_takes_a_long_sequence_a_few_queries_at_a_time():
+    options = {"is_causal": True, "query_seq_lengths": [550], "segment_ids": [[0, 1] * 300]}
+    attention_cases.check(((1, 600, 600, 2, 1, 8), options), implementation="xla")
+    slope = jax.grad(lambda x: flash.attention(x, x, x, is_causal=True, implementation="xla").sum())
+    short, long = (
+        jax.jit(slope).lower(shaped(1, n, 8, 64, dtype="f4")).compile().memory_analysis()
+        for n in (8192, 16384)
+    )
+    assert long.temp_size_in_bytes < min(2.2 * short.temp_size_in_bytes, 2**30)
+
+
+@pytest.mark.parametrize("implementation", ["mma", "xla"])
+def test_no_rank_is_promoted(implementation):
+    with jax.numpy_rank_promotion("raise"):
+        for name in ("padded", "packed, under a block", "decoding"):
+            attention_cases.check(name, implementation=implementation)
+
+
+@pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd])
+def test_a_second_derivative_says_what_to_use(derivative):
+    def curvature(**how):
+        slope = jax.grad(lambda q: flash.attention(q, q, q, **how).sum())
+        return jax.eval_shape(derivative(lambda q: slope(q).sum()), ARRAYS[0, :, :8, :, :8])
+
+    with pytest.raises((TypeError, NotImplementedError), match="implementation='xla'"):
+        curvature(interpret=True)
+    assert curvature(implementation="xla").shape == (1, 8, 1, 8)
+
+
+@needs_mma
+@pytest.mark.parametrize(("queries", "keys"), [(100, 100), (1, 301)])
+def test_wgmma_takes_any_length(queries, keys):
+    q, k = shaped(1, queries, 2, 64), shaped(1, keys, 1, 64)
+    options = {"implementation": "wgmma"}
+    both = functools.partial(attention_cases.both_passes, flash.attention, options)
+    assert lab.lower_for("H100", both, q, k, k, q).as_text().count("custom_call @mosaic_gpu") == 3
+
+
 def test_checkpoint_vmap_no_batch_axis_and_64_bit_mode():
     def gradient(f):
         def loss(*arrays):

@@ -1,0 +1,45 @@
+"""On a mesh, give each device its own sequences and heads, which never meet."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_scan import sharding
+from pallas_scan.hardware import is_traced
+
+
+def _size(mesh: Any, axes: Any) -> int:
+    return math.prod(mesh.shape[axis] for axis in jax.tree.leaves(axes))
+
+
+def on_shards(
+    attend: Callable[..., Array], arrays: tuple[Array, ...], scale: Any, given: dict[str, Array]
+) -> Array:
+    """`attend(arrays, scale, given)`, with the batch and the heads cut as the query's are."""
+    if not (mesh := sharding.mesh_of((arrays, given))):
+        return attend(arrays, scale, given)
+    batch, _, heads, _ = sharding.spec_of(arrays[0])
+    spec, key_heads = jax.P(batch, None, heads), arrays[1].shape[2]
+    # Where devices share a head of keys, each gets a copy of it.
+    copies = math.lcm(key_heads, _size(mesh, heads)) // key_heads
+
+    def repeated(array: Array) -> Array:
+        whole = jax.sharding.reshard(array, jax.NamedSharding(mesh, jax.P(batch)))
+        return jnp.repeat(whole, copies, 2)
+
+    def one_shard(arrays: Any, traced: Any, given: Any) -> Array:
+        return attend(arrays, scale if traced is None else traced, given)
+
+    @jax.jit
+    def run(q: Array, k: Array, v: Array, traced: Any, given: Any) -> Array:
+        arrays = (q, repeated(k), repeated(v)) if copies > 1 else (q, k, v)
+        specs = (spec,) * 3, None if traced is None else jax.P(), dict.fromkeys(given, jax.P(batch))
+        return sharding.per_shard(one_shard, (arrays, traced, given), specs, spec)
+
+    return run(*arrays, scale if is_traced(scale) else None, given)
