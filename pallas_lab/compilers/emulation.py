@@ -17,7 +17,7 @@ import numpy as np
 from pallas_lab.compilers import jobs
 from pallas_lab.compilers.emulator import Fault, Launch, Traffic, Unsupported
 from pallas_lab.devices import simulate
-from pallas_lab.diagnosis import mistakes
+from pallas_lab.diagnosis import bounds, mistakes
 from pallas_lab.diagnosis.analysis.launches import (
     Call,
     CannotTell,
@@ -48,6 +48,7 @@ class Run:
     launches: list[Launch]
     target: str
     evidence: str
+    unchecked: tuple[str, ...] = ()  # The Refs whose indices could not be followed.
 
     def _describe(self, launch: Launch) -> str:
         device, arrays = DEVICES[self.target], launch.arrays
@@ -68,6 +69,11 @@ class Run:
     def __repr__(self) -> str:
         tables = dict.fromkeys(map(self._describe, self.launches))  # A loop repeats its launch.
         count = f"Pallas launches: {len(self.launches)}."
+        if self.unchecked:
+            count += (
+                f" The indices of {', '.join(self.unchecked)} could not be followed, so an access "
+                "that strays into the next row, block or buffer would not show."
+            )
         return "\n\n".join([f"{self.evidence} {count}", *tables])
 
     _repr_markdown_ = __repr__
@@ -154,11 +160,16 @@ def _work(target: str, f: Callable[..., Any], args: Any) -> dict[str, Any]:
             described = find_calls(f, *args)
         with hook.playing(target, prepare):
             result = jax.device_get(jax.jit(on_arrays)(arrays))
+        with simulate(target):
+            findings = list(bounds.examine(f, *args))
+        for stray in (finding for finding in findings if finding.kind == "out_of_bounds"):
+            raise Fault(stray.message)
     except Exception as raised:
         error = (*stopped, raised)[0]
         kind = next((kind for kind, type_ in _ERRORS.items() if isinstance(error, type_)), None)
         return {kind: str(error)} if kind else {"refusal": mistakes.explain(error, f, otherwise="")}
-    return {"launches": launches, "result": result}
+    unchecked = list(dict.fromkeys(finding.message for finding in findings))
+    return {"launches": launches, "result": result, "unchecked": unchecked}
 
 
 def emulate(target: str, f: Callable[..., Any], *args: Any, record: str | None = None) -> Run:
@@ -172,7 +183,7 @@ def emulate(target: str, f: Callable[..., Any], *args: Any, record: str | None =
     about time.
 
     Raises:
-        Fault: On that card, a kernel would go outside an array, or race.
+        Fault: On that card, a kernel would go outside a Ref, or race.
         Unsupported: A kernel would be interpreted there, is too large to emulate, or uses the
             TMA, `wgmma` or atomics.
         ValueError: It does not compile.
@@ -198,4 +209,4 @@ def emulate(target: str, f: Callable[..., Any], *args: Any, record: str | None =
         Launch(**fields | {"arrays": {n: Traffic(**t) for n, t in fields["arrays"].items()}})
         for fields in found["launches"]
     ]
-    return Run(found.get("result"), launches, target, evidence)
+    return Run(found.get("result"), launches, target, evidence, tuple(found.get("unchecked", ())))

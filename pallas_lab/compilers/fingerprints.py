@@ -64,14 +64,44 @@ def _digest(value: Any) -> str:
 
 
 @functools.cache
+def _digest_of_source(source: bytes) -> str:
+    return _digest(_syntax(ast.parse(source)))
+
+
 def _library() -> str:
-    paths = sorted(path for pattern in _MAKE_KERNELS for path in _ROOT.glob(pattern))
-    return _digest(sorted(_digest(_syntax(ast.parse(path.read_bytes()))) for path in paths))
+    paths = (path for pattern in _MAKE_KERNELS for path in _ROOT.glob(pattern))
+    return _digest(sorted(_digest_of_source(path.read_bytes()) for path in paths))
+
+
+def _behaviour(code: Any) -> Any:
+    if not isinstance(code, types.CodeType):
+        return repr(code)
+    names = code.co_names, code.co_varnames, code.co_freevars
+    return code.co_code, names, list(map(_behaviour, code.co_consts))
+
+
+def _compiles_to(statements: list[ast.stmt], wanted: types.CodeType) -> bool:
+    waiting = [compile(ast.Module(statements, []), "", "exec", dont_inherit=True)]
+    for code in waiting:
+        waiting += [c for c in code.co_consts if isinstance(c, types.CodeType)]
+    place = wanted.co_name, wanted.co_firstlineno
+    here = (code for code in waiting if (code.co_name, code.co_firstlineno) == place)
+    return _behaviour(wanted) in map(_behaviour, here)
+
+
+def _source_of(code: types.CodeType) -> ast.Module:
+    """A function's file or cell, unless that has been edited since the function was made."""
+    linecache.checkcache(code.co_filename)
+    tree = ast.parse("".join(linecache.getlines(code.co_filename)))
+    ways = [tree.body, *([statement] for statement in tree.body)]  # Jupyter takes one at a time.
+    if not any(_compiles_to(statements, code) for statements in ways):
+        raise Unknown(f"the source of `{code.co_name}`")
+    return tree
 
 
 def _definition(code: types.CodeType) -> ast.AST:
     """A function's syntax. Lambdas that start on one line are told apart by where they end."""
-    tree = ast.parse("".join(linecache.getlines(code.co_filename)))
+    tree = _source_of(code)
     spans = [(p[1], p[3]) for p in code.co_positions() if p[1] is not None and p[3]]
     candidates = []
     for node in ast.walk(tree):

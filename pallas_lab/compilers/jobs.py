@@ -82,7 +82,7 @@ def _import_roots() -> list[str]:
 def _name_in_jax(value: Any) -> str | None:
     """Where JAX keeps an object of its own: `jnp.abs`, a primitive, the mark for "no BlockSpec"."""
     own = getattr(value, "__module__", None)
-    if not (isinstance(own, str) and own.startswith("jax.")):
+    if not (isinstance(own, str) and own.startswith(("jax.", "jaxlib."))):
         return None
     for module in (own, *(name for name in list(sys.modules) if name.startswith("jax._src."))):
         for name, held in getattr(sys.modules.get(module), "__dict__", {}).items():
@@ -99,10 +99,10 @@ def _pickled(job: Any) -> bytes:
         def reducer_override(self, value: Any) -> Any:
             if isinstance(value, types.CodeType):  # cloudpickle would drop the name of its file.
                 return marshal.loads, (marshal.dumps(value),)
+            if not isinstance(value, type) and (name := _name_in_jax(value)):
+                return pkgutil.resolve_name, (name,)
             if isinstance(value, type | types.FunctionType):
                 return super().reducer_override(value)
-            if name := _name_in_jax(value):
-                return pkgutil.resolve_name, (name,)
             if isinstance(value, JITTED):  # The child jits the whole job anyway.
                 return functools.partial, (value.__wrapped__,)
             return NotImplemented

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import jax.extend.core as jex
 import numpy as np
 
 from pallas_lab.diagnosis import triton
@@ -22,10 +23,19 @@ from pallas_lab.diagnosis.lowering import (
     size_of,
 )
 from pallas_lab.launcher import NOT_CHOSEN
+from pallas_scan import jaxprs
 from pallas_scan.backends import BACKENDS
 from pallas_scan.blockspecs import grids, sliced
 from pallas_scan.compat import default_gpu_backend
-from pallas_scan.hardware import AMPERE, GRID_LIMITS, HOPPER, REGISTER_BYTES, Device
+from pallas_scan.hardware import (
+    AMPERE,
+    GRID_LIMITS,
+    HOPPER,
+    REGISTER_BYTES,
+    THREAD_REGISTER_BYTES,
+    WARPGROUP,
+    Device,
+)
 
 INTERPRETED = "`lab.pallas_call` would interpret"
 IN_SHARD_MAP = "it is inside a `shard_map` over CPUs"
@@ -62,27 +72,52 @@ def _backend_for(call: Call) -> str:
 
 def _bytes(value: Any) -> int:
     aval = value.aval
-    return 0 if hasattr(aval, "inner_aval") else aval.size * aval.dtype.itemsize
+    return (
+        0
+        if hasattr(aval, "inner_aval") or not hasattr(aval, "size")
+        else aval.size * aval.dtype.itemsize
+    )
 
 
-def _memory(call: Call, device: Device) -> Iterator[Finding]:
-    """A GPU block is only a window. What must fit is each value that is loaded at once."""
-    for equation in equations(call.body):
-        is_dot = equation.primitive.name == "dot_general"
-        values = equation.invars if is_dot else equation.outvars[:1]
-        size, limit = sum(map(_bytes, values)), device.local_bytes if is_dot else REGISTER_BYTES
-        if size > limit:
-            shapes = [value.aval.shape for value in values]
-            yield Finding(
-                "too_large",
-                f"Each program holds {size_of(size)} at once, in shape "
-                f"{' and '.join(map(str, shapes))} "
-                f"(see {holders(call, *shapes)}), and a core of the {device.name} has "
-                f"{size_of(limit)} of "
-                f"{'shared memory' if is_dot else 'registers'}. Use smaller blocks, or loop over "
-                "slices of the Ref.",
-            )
-            return
+def _held_at_once(jaxpr: Any) -> Iterator[list[Any]]:
+    """Sets of values that must be in registers together.
+
+    A compiler can take elementwise work a part at a time. But a reduction or a loop is over only
+    when all of it is, so whatever is needed after one must wait in registers.
+    """
+    last_use = {v: i for i, e in enumerate(jaxpr.eqns) for v in jaxprs.variables(e.invars)}
+    last_use |= dict.fromkeys(jaxprs.variables(jaxpr.outvars), len(jaxpr.eqns))
+    made = [v for v in jaxpr.invars if _bytes(v)]
+    for i, equation in enumerate(jaxpr.eqns):
+        name = equation.primitive.name
+        yield equation.outvars[:1]
+        if name.startswith("reduce_") or name in ("scan", "while"):
+            yield [value for value in made if last_use.get(value, 0) > i]
+        if name != "broadcast_in_dim":  # Its elements are all one register.
+            made += filter(_bytes, equation.outvars)
+        for inner in jex.jaxprs_in_params(equation.params):
+            yield from _held_at_once(inner)
+
+
+def _memory(call: Call, device: Device, backend: str) -> Iterator[Finding]:
+    """A GPU block is only a window. What must fit is the values that are loaded at once."""
+    registers = REGISTER_BYTES if backend == "triton" else WARPGROUP * THREAD_REGISTER_BYTES
+    products = (e.invars for e in equations(call.body) if e.primitive.name == "dot_general")
+    for groups, limit, what in (
+        (_held_at_once(call.body), registers, "registers"),
+        (products, device.local_bytes, "shared memory"),
+    ):
+        for values in groups:
+            if (size := sum(map(_bytes, values))) > limit:
+                shapes = [v.aval.shape for v in values if v.aval.shape]
+                yield Finding(
+                    "too_large",
+                    f"Each program holds {size_of(size)} at once, in shape "
+                    f"{' and '.join(map(str, shapes))} (see {holders(call, *shapes)}), and on the "
+                    f"{device.name} it can have {size_of(limit)} of {what}. Use smaller blocks, or "
+                    "loop over slices of the Ref.",
+                )
+                return
 
 
 def _shared_memory(call: Call, device: Device) -> Iterator[Finding]:
@@ -191,8 +226,8 @@ def _refusals(
 
 
 def examine(call: Call, footprint: Footprint | None, device: Device) -> Iterator[Finding]:
-    yield from _memory(call, device)
     route = route_of(call.equation) or ""
+    yield from _memory(call, device, "mosaic_gpu" if route else _backend_for(call))
     if route.startswith("refused: "):
         why = route.removeprefix("refused: ")
         yield Finding("unsupported", f"{INTERPRETED} `{call.name}`, because {why}.")

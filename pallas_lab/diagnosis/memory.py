@@ -144,6 +144,14 @@ class Examination:
                     f"{self.operand.ref_shape}{who}. {fix}",
                 )
                 return
+            if len(bad := local[access.strays]):
+                yield Finding(
+                    "out_of_bounds",
+                    f"The kernel {'writes' if access.writes else 'reads'} "
+                    f"`{self.operand.name}{bad.region(0)}` ({self._who(bad.program)}) through a "
+                    f"`.at[...]` of it that does not reach so far. {_INDEX_IN_RANGE}",
+                )
+                return
 
     def overhang(self) -> Iterator[Finding]:
         in_block = [a for a in self.certain if not a.local.leave(self.operand.block).any()]

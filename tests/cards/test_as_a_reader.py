@@ -41,3 +41,16 @@ def test_a_plain_pallas_call_is_told_the_same_inside_a_lambda_or_not():
     for f in (pl.pallas_call(double, like), lambda x: pl.pallas_call(double, like)(x)):
         with pytest.raises(ValueError, match=r"Launch with `lab\.pallas_call`"):
             lab.emulate("T4", f, x)
+
+
+@on("T4")
+@pytest.mark.parametrize("wrapped", [jax.checkpoint, jax.jit, jax.custom_vjp, jax.named_call])
+def test_a_function_that_jax_has_wrapped_reaches_the_compilers(wrapped):
+    def double(x_ref, out_ref):
+        out_ref[...] = 2 * x_ref[...]
+
+    f = wrapped(lambda x: lab.pallas_call(double, jax.typeof(x))(x))
+    if wrapped is jax.custom_vjp:
+        f.defvjp(lambda x: (f(x), None), lambda _, g: (2 * g,))
+    x = np.arange(128, dtype="float32")
+    np.testing.assert_array_equal(lab.emulate("T4", f, x).result, 2 * x)

@@ -125,3 +125,15 @@ def test_decoding_reads_the_filled_part_once_for_a_group_and_fills_the_card(card
     with simulate(card):
         (call,) = find_calls(flash.attention, q, k, k)
     assert np.prod(call.grid) >= min(DEVICES[card].cores, 128)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "queries"),
+    [
+        pytest.param("float16", 64, marks=on("T4")),
+        pytest.param("bfloat16", 3, marks=on("A100")),
+    ],
+)
+def test_gradients_when_the_values_share_an_offset(card, dtype, queries):
+    with emulate(card):
+        cases.check_an_offset(dtype, queries)

@@ -14,8 +14,9 @@ import pallas_lab as lab
 from pallas_lab.compilers import jobs
 from pallas_lab.compilers.emulator import machine
 from pallas_lab.compilers.emulator.hook import Emulation, emulate, playing
+from pallas_lab.flash import trial_cases as flash_cases
 from pallas_lab.measure.reference import example
-from pallas_scan import trial
+from pallas_scan import trial_cases
 from pallas_scan.blockspecs import grids
 from pallas_scan.compat import Ref, pallas_module
 from tests.cards.building import emulated, on
@@ -59,14 +60,15 @@ def test_jaxs_strided_copy_comes_out_wrong(card):
     assert not right, "The strided copy is right: JAX has mended it, or the emulator is blind"
 
 
-@on("T4 A100", full="L4")
-def test_the_trials_program_passes_on_a_card_that_works(card, monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["-c", "cpu"])
-    monkeypatch.setattr(trial, "why_failed", trial.why_failed)  # The program replaces it.
-    monkeypatch.setattr(jax, "device_put", lambda array, card: jax.numpy.asarray(array))
+@on("T4 H100", full="A100 L4")
+@pytest.mark.parametrize(
+    ("case", "count"),
+    [(trial_cases.launches, 1), (trial_cases.scans, 8), (flash_cases.mma_attention_kernels, 3)],
+)
+def test_each_trial_passes_on_a_card_that_works(card, case, count):
     with emulate(card) as launches:
-        exec(trial.PROGRAM, {})
-    assert len(launches) == 2
+        case()
+    assert len(launches) == count
 
 
 ROW, ROWS = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((128,), (4, 128)))

@@ -120,3 +120,21 @@ def test_a_steep_recurrence_takes_its_steps_in_turn(card):
     with emulate(card) as launches:
         jax.tree.map(np.testing.assert_array_equal, f(fused_scan, x), f(lax.scan, x))
     assert ["in_turn" in launch.name for launch in launches] == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    "width", [pytest.param(120, marks=on("H100")), pytest.param(8, marks=on("", full="T4"))]
+)
+def test_a_narrow_mamba_needs_little_more_than_a_wide_one(card, width):
+    def loss(rates, dt, u, b, c):
+        def step(h, row):
+            h = jnp.exp(row[0][:, None] * rates) * h + (row[0] * row[1])[:, None] * row[2]
+            return h, (h * row[3]).sum(-1)
+
+        return fused_scan(step, jnp.zeros(rates.shape), (dt, u, b, c))[1].sum()
+
+    shapes = [(width, 16), *[(1024, width)] * 2, *[(1024, 16)] * 2]
+    arrays = [jax.ShapeDtypeStruct(shape, "float32") for shape in shapes]
+    compiled = build(card, jax.grad(loss, range(5)), *arrays, read="")
+    assert compiled.scratch_bytes < 4.5 * 2**20 and compiled.launches <= 16  # At 128: 1.5 and 10.
+    assert not any(code.spilled_bytes for code in compiled.kernels)

@@ -19,6 +19,7 @@ from pallas_lab.compilers.emulator.memory import (
     StoresWhatItLoaded,
     address_of,
     addresses,
+    unpacked,
 )
 from pallas_lab.compilers.emulator.parse import Instruction, elements, parse
 from pallas_lab.compilers.emulator.shared import SHARED_WINDOW, SharedMemory
@@ -329,10 +330,7 @@ def execute(
             break
         except StoresWhatItLoaded as found:
             watched.add(found.array)
-    after = [
-        machine.memory.contents(number).view(buffer.dtype).reshape(buffer.shape)
-        for number, buffer in enumerate(buffers)
-    ]
+    after = [unpacked(machine.memory.contents(i), buffer) for i, buffer in enumerate(buffers)]
     sectors = machine.memory.sectors[: len(buffers)].tolist()
     arrays = {
         name: Traffic(SECTOR * sectors[number], machine.memory.needed(number))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from pallas_lab.compilers.emulator.errors import Fault
@@ -27,6 +28,26 @@ class StoresWhatItLoaded(Exception):
 def unwritten(like: Any) -> np.ndarray:
     """An output of this shape and dtype, as a kernel finds it."""
     raw = np.full(like.size * like.dtype.itemsize, UNWRITTEN, "u1")
+    return raw.view(like.dtype).reshape(like.shape)
+
+
+def _shifts(dtype: Any) -> np.ndarray:
+    """Where in a byte each of its elements starts, for a dtype such as int4."""
+    return np.arange(0, 8, jax.dtypes.itemsize_bits(dtype)).astype("u1")
+
+
+def packed(array: np.ndarray) -> np.ndarray:
+    """An array's bytes on a GPU. NumPy gives a whole byte even to an element of four bits."""
+    raw, shifts = np.frombuffer(array.tobytes(), "u1"), _shifts(array.dtype)
+    if len(shifts) == 1:
+        return raw
+    elements = np.pad(raw & 2 ** shifts[1] - 1, (0, -len(raw) % len(shifts)))
+    return (elements.reshape(-1, len(shifts)) << shifts).sum(1, "u1")
+
+
+def unpacked(raw: np.ndarray, like: np.ndarray) -> np.ndarray:
+    if len(shifts := _shifts(like.dtype)) > 1:
+        raw = (raw[:, None] >> shifts & 2 ** shifts[1] - 1).ravel()[: like.size]
     return raw.view(like.dtype).reshape(like.shape)
 
 
@@ -60,6 +81,7 @@ class GlobalMemory:
         cell: int,
         watched: Collection[int],
     ) -> None:
+        buffers = list(map(packed, buffers))
         sizes = np.array([buffer.nbytes for buffer in buffers], "i8")
         edges = np.cumsum([0, *(-(-sizes // ALIGNMENT) * ALIGNMENT)])
         self._starts, self._ends, self._names = edges[:-1], edges[:-1] + sizes, names
@@ -68,7 +90,7 @@ class GlobalMemory:
         self._is_watched = np.isin(range(len(buffers)), list(watched))
         self.ledger = Ledger(threads, edges[-1], cell, is_global=True)
         for number, buffer in enumerate(buffers):
-            self.contents(number)[:] = np.frombuffer(buffer.tobytes(), "u1")
+            self.contents(number)[:] = buffer
         self.sectors = np.zeros(len(buffers), "i8")
 
     def contents(self, number: int) -> np.ndarray:

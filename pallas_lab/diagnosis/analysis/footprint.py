@@ -2,8 +2,8 @@
 
 We evaluate only the integer arithmetic of the kernel's body: program ids, loop
 counters, indices and masks. Everything loaded from memory stays `UNKNOWN`, except
-prefetched scalars whose values are given. The evaluation is ordinary JAX, mapped over
-the programs, so a large grid is quick.
+prefetched scalars and other integers whose values are given. The evaluation is ordinary JAX,
+mapped over the programs, so a large grid is quick.
 """
 
 from __future__ import annotations
@@ -63,6 +63,7 @@ class Access(Site):
 
     local: Boxes  # In the coordinates of the block, and in order within a program.
     when: np.ndarray  # For each box, a number that grows as its program goes on.
+    strays: np.ndarray  # For each box, whether it is outside the `ref.at[...]` that was indexed.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,6 +98,7 @@ class _Record:
     high: jax.Array
     active: jax.Array
     exact: jax.Array  # False if a mask left something that is not a box.
+    strays: jax.Array
     site: Site = dataclasses.field(metadata={"static": True})
 
 
@@ -170,6 +172,7 @@ class _Walk:
         self.refs = [*call.operands, *call.scratch]
         self.scoped: dict[Any, int] = {}
         self.transposes = False
+        self.starts = {i: call.starts(call.operands[i]) for i in call.integers or {}}
 
     def _scratch(self, variable: Any, buffer: Operand) -> Any:
         """The Ref that `run_scoped` makes. A loop may bring us to the same one again."""
@@ -233,12 +236,25 @@ class _Walk:
             return None if value is None else [value], [], False
         if refs:
             try:
-                return None, self._records(equation, inputs, active, certain), False
+                records = self._records(equation, inputs, active, certain)
+                return self._loaded(equation, inputs), records, False
             except CannotTell as reason:
                 self.opaque.update(dict.fromkeys(refs, str(reason)))
                 self.opaque_writes.update(_written(equation, inputs, refs))
                 return None, [], False
         return self._arithmetic(equation, inputs), [], False
+
+    def _loaded(self, equation: Any, inputs: list[Any]) -> list[Any] | None:
+        """What a load gives, if it is one number of an input whose values are known."""
+        if equation.primitive.name != "get" or inputs[0].operand not in self.starts:
+            return None
+        call, ref = self.call, self.refs[inputs[0].operand]
+        part = window(ref.block, ref.axes, *touches(equation, inputs), _index, wraps=call.wraps)
+        if part.axes or not part.is_box:
+            return None
+        starts = self.starts[inputs[0].operand].reshape(*call.grid, len(ref.shape))
+        at = jnp.asarray(starts)[tuple(self.ids)] + jnp.array(part.start, jnp.int32)
+        return [jnp.asarray((call.integers or {})[inputs[0].operand])[tuple(at)]]
 
     def _arithmetic(self, equation: Any, inputs: list[Any]) -> list[Any] | None:
         name, params = equation.primitive.name, equation.params
@@ -295,20 +311,22 @@ class _Walk:
 
     def _record(self, site: Site, touch: Touch, part: Window, active: Any) -> _Record:
         mask = True if touch.mask is None or touch.mask is UNKNOWN else touch.mask
+        strays = part.leaves_its_view & (touch.mask is None and not site.clips)
         if not part.start or (part.is_box and not jnp.ndim(mask)):
             low, size = (jnp.array(numbers, jnp.int32) for numbers in (part.start, part.size))
-            return _Record(low, low + size, active & mask & (size > 0).all(), jnp.array(True), site)
+            happens = active & mask & (size > 0).all()
+            return _Record(low, low + size, happens, jnp.array(True), strays, site)
         positions = _coordinates(part)
         keep = jnp.broadcast_to(mask, positions[0].shape)
         if self.by_element:
             low = jnp.stack(positions, -1).astype(jnp.int32)
-            return _Record(low, low + 1, keep & active, jnp.array(True), site)
+            return _Record(low, low + 1, keep & active, jnp.array(True), keep & strays, site)
         low = jnp.stack([p.min(where=keep, initial=2**30) for p in positions])
         high = jnp.stack([p.max(where=keep, initial=-(2**30)) + 1 for p in positions])
         fills = keep.sum() == (high - low).prod()
         may_repeat = site.writes and any(jnp.ndim(start) for start in part.start)
         exact = ~keep.any() | (fills & (not may_repeat))
-        return _Record(low, high, keep.any() & active, exact, site)
+        return _Record(low, high, keep.any() & active, exact, strays, site)
 
     def _cond(self, params: Any, inputs: list[Any], active: Any, certain: bool) -> Any:
         index, *args = inputs
@@ -455,7 +473,9 @@ def follow(call: Call) -> Footprint:
         where = record.active.nonzero()
         local = Boxes(where[0], record.low[where].astype(int), record.high[where].astype(int))
         when = np.broadcast_to(times[where[1 : 1 + times.ndim]], len(local))
-        accesses.append(Access(**vars(record.site), local=local, when=when))
+        accesses.append(
+            Access(**vars(record.site), local=local, when=when, strays=record.strays[where])
+        )
     return Footprint(
         _with_buffers_named(walk.refs, accesses, len(call.operands)),
         walk.scoped,

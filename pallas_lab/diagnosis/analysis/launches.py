@@ -9,8 +9,8 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
 
 import jax
 import jax.extend.core as jex
@@ -24,6 +24,7 @@ from pallas_lab.launcher import analysing
 from pallas_scan import jaxprs
 
 MAX_PROGRAMS = 2**22
+Wrapping = Literal["none", "fixed", "all"]
 _ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
 
 
@@ -85,15 +86,22 @@ class Call:
     first_ref: int = 0  # The body's arguments before this one are prefetched scalars.
     tables: tuple[Any, ...] | None = None  # Their values, if those are known.
     discarded: tuple[int, ...] = ()  # The operands that are outputs which nothing uses.
+    # To follow one run and no other: the values of its integer inputs, where those are known.
+    integers: Mapping[int, np.ndarray] | None = None
 
     @property
     def has_blocks(self) -> bool:
         return self.equation.primitive.name == "pallas_call"
 
     @property
-    def wraps(self) -> bool:
-        """Whether `ref[-1]` is the last row. On a GPU it takes `lab.pallas_call` to make it so."""
-        return route_of(self.equation) not in (None, "mosaic_tpu")
+    def wraps(self) -> Wrapping:
+        """Which negative indices count from the end. On a GPU it takes `lab.pallas_call`.
+
+        That wraps a computed one too, but a verdict on a kernel takes such an index for a mistake.
+        """
+        if route_of(self.equation) in (None, "mosaic_tpu"):
+            return "none"
+        return "fixed" if self.integers is None else "all"
 
     @property
     def threads(self) -> int:
@@ -207,7 +215,7 @@ class Call:
                 starts[:, axis] = np.asarray(index, np.int64) * operand.block[axis]
             else:
                 raise CannotTell(f"{operand.name} has a block dimension {dim}")
-        return starts
+        return starts + (starts < 0) * operand.shape if self.wraps == "all" else starts
 
 
 def cpu() -> Any:

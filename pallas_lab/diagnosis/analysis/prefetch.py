@@ -54,7 +54,9 @@ def launches(
         elif equation.primitive.name in jaxprs.CALLS:
             found.extend(launches(*jaxprs.called(equation), inputs))
         else:
-            given = inputs[1:] if equation.primitive.name == "cond" else ()
+            given = {"cond": inputs[1:], "custom_vmap_call": inputs}.get(
+                equation.primitive.name, []
+            )
             for inner in inner_jaxprs(equation):
                 found.extend(launches(*jaxprs.opened(inner), given))
         outputs = functools.cache(functools.partial(_evaluate, equation, inputs))

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from pallas_lab.diagnosis.analysis.launches import CannotTell
+from pallas_lab.diagnosis.analysis.launches import CannotTell, Wrapping
 from pallas_scan.indices import as_int32, from_the_start
 
 COPIES = ("copy_gmem_to_smem", "copy_smem_to_gmem", "dma_start")
@@ -140,6 +140,7 @@ class Window:
     size: list[Any]  # A copy's may be computed at run time.
     most: list[int]  # The largest that `size` can be.
     axes: list[int]  # Those that are left, in the order in which they are seen.
+    leaves_its_view: Any  # Whether an index is outside the `ref.at[...]` that it was applied to.
 
     @property
     def is_box(self) -> bool:
@@ -161,15 +162,15 @@ def window(
     touch: Touch,
     value: Callable[[Any], Any],
     *,
-    wraps: bool = False,
+    wraps: Wrapping = "none",
 ) -> Window:
     """Compose a touch's indexers, on a Ref that shows these axes of `shape`.
 
-    `value` gives the number behind an index. If the launch `wraps`, a fixed negative one counts
-    from the end.
+    `value` gives the number behind an index.
     """
     start: list[Any] = [0] * len(shape)
     stride, size, most, axes = [1] * len(shape), list(shape), list(shape), list(axes)
+    is_a_view, leaves_its_view = False, jnp.array(False)
     for transform in without_layouts(touch.transforms):
         if hasattr(transform, "permutation"):
             axes = [axes[i] for i in transform.permutation]
@@ -180,16 +181,21 @@ def window(
         for axis, index in zip(list(axes), indices, strict=True):
             is_slice = isinstance(index, pl.Slice)
             first = value(index.start if is_slice else index)
-            if isinstance(first, jax.Array) or jnp.ndim(first):
-                first = as_int32(first)  # Plain Pallas does not wrap a negative start.
-            elif wraps:
+            is_computed = isinstance(first, jax.Array) or jnp.ndim(first)
+            if wraps == "all" or (wraps == "fixed" and not is_computed):
                 first = from_the_start(first, most[axis])
-            start[axis] = start[axis] + stride[axis] * first
-            size[axis] = value(index.size) if is_slice else 1
+            elif is_computed:
+                first = as_int32(first)
+            count = value(index.size) if is_slice else 1
+            if is_a_view:
+                last = first + (count - 1) * (index.stride if is_slice else 1)
+                leaves_its_view |= jnp.any((first < 0) | (last >= size[axis]))
+            start[axis], size[axis] = start[axis] + stride[axis] * first, count
             if isinstance(size[axis], int):
                 most[axis] = size[axis]
             if is_slice:
                 stride[axis] *= index.stride
             else:
                 axes.remove(axis)
-    return Window(start, stride, size, most, axes)
+        is_a_view = True
+    return Window(start, stride, size, most, axes, leaves_its_view)

@@ -1,6 +1,8 @@
 """A record stands only for the code, shapes and target that it was made from."""
 
+import importlib
 import json
+import sys
 
 import pytest
 
@@ -101,3 +103,19 @@ def test_a_change_to_the_library_outdates_a_record(monkeypatch, tmp_path):
     monkeypatch.setattr(fingerprints, "_library", lambda: "edited")
     with pytest.raises(RuntimeError, match="made from other code"):
         run(CELL, tmp_path)
+
+
+@pytest.mark.parametrize("reloaded", [True, False])
+def test_a_module_whose_file_was_edited_is_never_taken_for_the_old(reloaded, monkeypatch, tmp_path):
+    """Either the code that runs or the file has changed, and a record needs both as they were."""
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    (path := tmp_path / "my_kernels.py").write_text(first := "def f(x):\n    return 2 * x\n")
+    module = importlib.import_module("my_kernels")
+    before = fingerprints.fingerprint("T4", module.f, ())
+    path.write_text(first.replace("2", "300"))
+    importlib.reload(module)
+    if not reloaded:
+        path.write_text(first)
+    del sys.modules["my_kernels"]
+    assert before and fingerprints.fingerprint("T4", module.f, ()) != before

@@ -88,3 +88,18 @@ def test_a_shard_map_over_cpus_hides_whether_a_launch_is_native():
     copy = lab.pallas_call(lambda x_ref, out_ref: out_ref.set(x_ref[...]), x)
     f = jax.shard_map(copy, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
     assert [finding.kind for finding in lab.diagnose(f, x)] == ["unanalysed"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "fits"), [(1, 50_304, False), (3, 12_288, False), (2, 12_288, True)]
+)
+def test_rows_that_wait_for_a_reduction_must_fit_a_programs_registers(rows, width, fits):
+    def kernel(x_ref, out_ref):
+        held = [x_ref[i] for i in range(rows)]
+        total = held[0].sum()
+        for i, row in enumerate(held):
+            out_ref[i] = row / total
+
+    x = jax.ShapeDtypeStruct((rows, width), "float32")
+    findings = lab.diagnose(lab.pallas_call(kernel, x), x, target="H100")
+    assert [finding.kind for finding in findings] == ([] if fits else ["too_large"])

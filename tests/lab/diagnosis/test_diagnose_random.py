@@ -10,6 +10,7 @@ from jax._src.pallas.mosaic_gpu.interpret import interpret_pallas_call as gpu_in
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_scan.compat import gpu_interpreter as gpu_params
+from pallas_scan.compat import jax_is_before
 from pallas_scan.hardware import DEVICES, standing_in
 from tests.lab.diagnosis.random_kernels import MUTATIONS, draw, gpu_pipeline, judge, seeds
 
@@ -60,6 +61,6 @@ def test_against_the_mosaic_gpu_interpreter(family, seed):
     params = gpu_params(detect_races=family is not gpu_pipeline)
     fault = what_goes_wrong(case, params, gpu_interpreter.get_races)
     gpu_interpreter.gpu_callbacks.reset_gpu_interpret_mode_state()
-    if choices.made.get("programs to a row", 1) > 1:  # JAX 0.10's detector misses this race.
-        fault = fault or "a race"
+    if choices.made.get("programs to a row", 1) > 1 and jax_is_before(0, 11):
+        fault = fault or "a race"  # That JAX's detector misses it.
     judge(case, choices, fault, "H100")
