@@ -183,9 +183,9 @@ def emulate(target: str, f: Callable[..., Any], *args: Any, record: str | None =
     about time.
 
     Raises:
-        Fault: On that card, a kernel would go outside a Ref, or race.
-        Unsupported: A kernel would be interpreted there, is too large to emulate, or uses the
-            TMA, `wgmma` or atomics.
+        Fault: On that card, a kernel would go outside a Ref, race, or deadlock.
+        Unsupported: A kernel would be interpreted there, is too large to emulate, or uses
+            clusters or atomics.
         ValueError: It does not compile.
     """
     if target not in GPUS:

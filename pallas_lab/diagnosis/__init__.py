@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,7 +15,7 @@ from pallas_lab.diagnosis.analysis.tracing import route_of
 from pallas_lab.diagnosis.findings import Finding, Findings, unanalysed, without_repeats
 from pallas_scan import jaxprs
 from pallas_scan.compat import UnknownJax, reading_jax
-from pallas_scan.hardware import DEVICES, HOPPER, Device
+from pallas_scan.hardware import DEVICES, Device
 
 __all__ = ["diagnose"]
 
@@ -26,9 +25,8 @@ _TRY_EMULATING = " `lab.emulate` runs it on your arguments, and finds bad indice
 def _can_be_emulated(equation: Any, device: Device) -> bool:
     bodies = jex.jaxprs_in_params(equation.params)
     names = " ".join(e.primitive.name for body in bodies for e in jaxprs.equations(body))
-    lacking = "wgmma|atomic|barrier_" + "|copy_.mem" * (device.capability >= HOPPER)
     is_native = not (route_of(equation) or "").startswith("refused")
-    return device.kind == "gpu" and is_native and not re.search(lacking, names)
+    return device.kind == "gpu" and is_native and "atomic" not in names
 
 
 def _examine(launch: Any, device: Device) -> Iterator[Finding]:

@@ -2,7 +2,11 @@
 
 
 class Fault(Exception):
-    """What a GPU would trap on, or get wrong."""
+    """What a GPU would trap on, or get wrong. The emulator puts the line before the `advice`."""
+
+    def __init__(self, what: str, advice: str = "") -> None:
+        super().__init__(what)
+        self.advice = advice
 
 
 class Unsupported(Exception):

@@ -10,7 +10,8 @@ from typing import Any
 
 from pallas_lab.compilers.compiler import compile_for
 from pallas_lab.compilers.emulator.errors import Unsupported
-from pallas_lab.compilers.emulator.machine import Kernel
+from pallas_lab.compilers.emulator.host import tensor_maps
+from pallas_lab.compilers.emulator.launch import Kernel
 from pallas_lab.compilers.machine_code import MOSAIC_LAUNCH
 from pallas_scan.compat import jax_is_before
 
@@ -32,14 +33,13 @@ def _mosaic_parameters(host: str) -> tuple[int, ...]:
 def _mosaic(folder: Path, buffers: Sequence[int]) -> Kernel:
     for host in _texts(folder, "*.ll"):
         if launch := re.search(MOSAIC_LAUNCH, host):
-            if "call void @mosaic_gpu_init_tma" in host:
-                raise Unsupported(
-                    "the emulator lacks the TMA, which makes asynchronous copies from Hopper on"
-                )
             (ptx,) = (text for text in _texts(folder, "*.ptx") if "mosaic_gpu_kernel" in text)
             sizes = tuple(map(int, re.findall(r"i32 (\d+)", launch[0])))
             parameters = tuple(buffers[slot] for slot in _mosaic_parameters(host))
-            return Kernel(ptx, sizes[:3], sizes[6:9], sizes[9], parameters)
+            if max(sizes[3:6]) > 1:
+                raise Unsupported("the emulator lacks clusters")
+            maps = tensor_maps(host, buffers)
+            return Kernel(ptx, sizes[:3], sizes[6:9], sizes[9], parameters, maps=maps)
     raise Unsupported("this JAX does not show how it launches a Mosaic GPU kernel")
 
 

@@ -20,7 +20,8 @@ from jax._src.lax.control_flow import conditionals
 from jax._src.pallas import mpmd, pallas_call
 
 from pallas_lab.compilers.emulator.extract import extract
-from pallas_lab.compilers.emulator.machine import Launch, check_limits, execute
+from pallas_lab.compilers.emulator.launch import Launch
+from pallas_lab.compilers.emulator.machine import check_limits, execute
 from pallas_lab.compilers.emulator.memory import unwritten
 from pallas_lab.devices import simulate
 from pallas_scan.hardware import DEVICES, GPUS

@@ -1,18 +1,21 @@
-"""Execute one PTX kernel with NumPy, all the threads of the launch in step."""
+"""Execute one PTX kernel with NumPy, with all the threads that are at one instruction in step."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from pallas_lab.compilers.emulator import arithmetic, warp
+from pallas_lab.compilers.emulator import arithmetic, warp, wgmma
 from pallas_lab.compilers.emulator.arithmetic import LOGIC, TYPES, U64, bits, width
+from pallas_lab.compilers.emulator.barriers import Mbarriers, NamedBarriers
+from pallas_lab.compilers.emulator.copies import MAPS, Copies, piece_of
 from pallas_lab.compilers.emulator.errors import Fault, Unsupported
+from pallas_lab.compilers.emulator.launch import Kernel, Launch, Traffic
 from pallas_lab.compilers.emulator.memory import (
     GlobalMemory,
     LocalMemory,
@@ -21,59 +24,34 @@ from pallas_lab.compilers.emulator.memory import (
     addresses,
     unpacked,
 )
+from pallas_lab.compilers.emulator.order import Clocks
 from pallas_lab.compilers.emulator.parse import Instruction, elements, parse
 from pallas_lab.compilers.emulator.shared import SHARED_WINDOW, SharedMemory
-from pallas_lab.compilers.emulator.threads import Threads
-from pallas_scan.hardware import GRID_LIMITS, SECTOR, WARP, Device
+from pallas_lab.compilers.emulator.threads import BLOCKED, Threads
+from pallas_scan.hardware import GRID_LIMITS, SECTOR, WARPGROUP, Device
 
 _MAX_THREADS = 1024
-_JUMPS = ("bra", "ret", "exit")
-_FENCES = ("fence", "membar", "griddepcontrol")  # They order nothing between warps by themselves.
-# Features that the emulator lacks, by the PTX opcode or modifier that uses them.
+# These only make things quicker, or order nothing between warps by themselves.
+_IGNORED = ("griddepcontrol", "membar", "prefetch", "setmaxnreg")
+# Features that the emulator lacks, by a pattern in the PTX opcode that uses them.
 _LACKING = {
-    **dict.fromkeys(("bulk", "mbarrier", "tensormap"), "TMA and its barriers"),
-    **dict.fromkeys(("atom", "red"), "atomics"),
-    "wgmma": "wgmma",
-    "const": "constant memory",
+    r"^(atom|red|cp\.reduce)\.": "atomics",
+    r"^(barrier\.cluster|mapa)\b|multicast": "clusters",
+    r"^(bar|barrier)\.(cta\.)?red|^vote\.": "votes, as in `plgpu.barrier_test`",
+    r"^tcgen05": "Blackwell's tensor memory",
+    r"^tensormap": "tensor maps that a kernel changes",
+    r"\.const\.": "constant memory",
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class Kernel:
-    """PTX, and how it is launched. Every parameter is a pointer."""
-
-    ptx: str = dataclasses.field(repr=False)
-    grid: tuple[int, ...] = (1, 1, 1)
-    block: tuple[int, ...] = (1, 1, 1)
-    shared_bytes: int = 0
-    parameters: tuple[int, ...] | None = None  # The buffer behind each, if they are not in order.
-    names: tuple[str, ...] = ()  # Of the buffers.
-    scratch: Mapping[str, range] = dataclasses.field(default_factory=dict)  # In shared memory.
+@functools.cache
+def _lack_of(opcode: str) -> str | None:
+    return next((name for pattern, name in _LACKING.items() if re.search(pattern, opcode)), None)
 
 
-@dataclasses.dataclass(frozen=True)
-class Traffic:
-    """The bytes that passed between one array and the cores."""
-
-    moved: int  # In whole sectors, each time that a warp asks.
-    needed: int  # Each byte that is loaded counts once, and so does each that is stored.
-
-
-@dataclasses.dataclass(frozen=True)
-class Launch:
-    """What one launch did."""
-
-    name: str
-    instructions: int  # Each counts once, however many threads take it together.
-    sectors: int  # The 32-byte pieces of global memory that it touched, warp by warp.
-    bank_conflicts: int = 0  # Turns at shared memory beyond the fewest possible, over all warps.
-    barriers: int = 0  # The most that one program passes.
-    arrays: dict[str, Traffic] = dataclasses.field(default_factory=dict, hash=False)
-
-
-def _smallest_access(instructions: Sequence[Instruction]) -> int:
+def _smallest_access(kernel: Kernel, instructions: Sequence[Instruction]) -> int:
     """In bytes. Races are tracked in cells of this size, which every access covers whole."""
-    sizes = [16]  # A row of `ldmatrix`, and the widest access.
+    sizes = [16, *map(piece_of, kernel.maps)]  # 16 is a row of `ldmatrix`, and the widest access.
     for instruction in instructions:
         op, operands = instruction.op, instruction.operands
         if op in ("ld", "st") and not {"param", "local"} & set(instruction.modifiers):
@@ -91,22 +69,30 @@ class _Machine:
         tables = [np.frombuffer(table, "u1") for table in code.tables.values()]
         symbols = dict.fromkeys((*code.shared_symbols, *code.local_symbols), 0)
         symbols |= {name: address_of(i) for i, name in enumerate(code.tables, len(buffers))}
+        symbols |= dict.fromkeys(code.maps_symbols, MAPS)
         self.threads = Threads(kernel.grid, kernel.block, symbols)
-        cell = _smallest_access(code.instructions)
+        self.clocks = clocks = Clocks(self.threads, code.instructions)
+        cell = _smallest_access(kernel, code.instructions)
         self.memory = GlobalMemory(
-            self.threads, [*buffers, *tables], [*self.names, *code.tables], cell, watched
+            clocks, [*buffers, *tables], [*self.names, *code.tables], cell, watched
         )
-        self.shared = SharedMemory(self.threads, kernel.shared_bytes, cell, kernel.scratch)
-        self.local = LocalMemory(self.threads.count, sum(code.local_symbols.values()))
+        self.shared = SharedMemory(clocks, kernel.shared_bytes, cell, kernel.scratch)
+        self.local = LocalMemory(self.threads, sum(code.local_symbols.values()))
+        self.barriers, self.mbarriers = NamedBarriers(clocks), Mbarriers(clocks)
+        self.copies = Copies(clocks, self.memory, self.shared, self.mbarriers, kernel.maps)
         self.parameters = kernel.parameters or range(len(buffers))
         self.rules: dict[str, Callable[[Instruction], None]] = {
             **dict.fromkeys(arithmetic.OPS, self.calculate),
-            **dict.fromkeys(_FENCES, lambda instruction: None),
-            **dict.fromkeys(("bar", "barrier"), self.barrier),
+            **dict.fromkeys(_IGNORED, lambda instruction: None),
+            **dict.fromkeys(("bar", "barrier"), self.barriers.execute),
+            **dict.fromkeys(("bra", "ret", "exit"), self.jump),
+            "mbarrier": self.mbarriers.execute,
+            "fence": clocks.fence,
+            "wgmma": functools.partial(wgmma.execute, clocks, self.shared),
             "madc": self.multiply_with_carry,
             "ld": self.load,
             "st": self.store,
-            "cp": self.copy,
+            "cp": self.copies.execute,
             "mov": self.move,
             "cvt": self.convert,
             "cvta": self.convert_address,
@@ -116,8 +102,8 @@ class _Machine:
             "elect": functools.partial(warp.elect, self.threads),
             "shfl": functools.partial(warp.shuffle, self.threads),
             "mma": functools.partial(warp.multiply_matrices, self.threads),
-            "ldmatrix": functools.partial(warp.load_matrices, self.threads, shared=self.shared),
-            "stmatrix": functools.partial(warp.store_matrices, self.threads, shared=self.shared),
+            "ldmatrix": functools.partial(warp.load_matrices, clocks, self.shared),
+            "stmatrix": functools.partial(warp.store_matrices, clocks, self.shared),
         }
 
     def inputs(self, instruction: Instruction) -> list[np.ndarray]:
@@ -139,7 +125,7 @@ class _Machine:
             return
         dtype, address = TYPES[instruction.types[-1]], addresses(self.threads, source)
         size = len(registers) * dtype.itemsize
-        data = self.space(instruction, address).load(self.threads, address, size)
+        data = self.space(instruction, address).load(self.clocks.party(), address, size)
         columns = data.view(dtype if dtype.kind == "i" else f"u{dtype.itemsize}").T
         for register, column in zip(registers, columns, strict=True):
             self.threads.write(register, arithmetic.extended(column))
@@ -149,41 +135,11 @@ class _Machine:
         unit = f"u{TYPES[instruction.types[-1]].itemsize}"
         columns = [self.threads.read(r).astype(unit) for r in elements(instruction.operands[1])]
         data = np.stack(columns, 1).view("u1")
-        self.space(instruction, address).store(self.threads, address, data)
+        self.space(instruction, address).store(self.clocks.party(), address, data)
 
-    def copy(self, instruction: Instruction) -> None:
-        """`cp.async` from global to shared memory, and the instructions that wait for it."""
-        kind = instruction.modifiers[1]
-        if kind in ("commit_group", "wait_all"):
-            self.shared.commit(self.threads)
-        if kind in ("wait_group", "wait_all"):
-            self.shared.wait(self.threads, int((*instruction.operands, "0")[0], 0))
-        if len(instruction.operands) < 2:
-            return
-        threads, (target, source, count, *optional) = self.threads, instruction.operands
-        size, everyone = int(count, 0), threads.active
-        wanted = np.full(len(everyone), size)
-        if optional and optional[0].startswith("%p"):  # A predicate that says to read nothing.
-            wanted[threads.read(optional[0]) == 1] = 0
-        elif optional:
-            wanted = threads.read(optional[0])
-        if not np.isin(wanted, (0, size)).all():
-            raise Unsupported("a partial cp.async")
-        data, threads.active = np.zeros((len(everyone), size), "u1"), everyone[wanted > 0]
-        if len(threads.active):
-            data[wanted > 0] = self.memory.load(threads, addresses(threads, source), size)
-        threads.active = everyone
-        self.shared.start_copy(threads, addresses(threads, target), data)
-
-    def barrier(self, instruction: Instruction) -> None:
-        threads, (_, *count) = self.threads, instruction.operands
-        if "arrive" in instruction.modifiers or "cluster" in instruction.modifiers:
-            raise Unsupported("this form of barrier")
-        size = int(threads.read(count[0])[0]) if count else threads.per_program
-        if "warp" not in instruction.modifiers and (size > WARP or not count):
-            for memory in (self.shared, self.memory):
-                memory.ledger.barrier(threads, of_all=size == threads.per_program)
-            threads.barriers[threads.program] += 1
+    def jump(self, instruction: Instruction) -> None:
+        target = instruction.target if instruction.op == "bra" else len(self.code.instructions)
+        self.threads.counters[self.threads.active] = target
 
     def multiply_with_carry(self, instruction: Instruction) -> None:
         """`mad.lo.cc.u32` and `madc.hi.u32`, with which `sin` reduces a large angle."""
@@ -259,8 +215,9 @@ class _Machine:
 
     def refuse_what_is_lacking(self) -> None:
         for instruction in self.code.instructions:
-            for word in _LACKING.keys() & {instruction.op, *instruction.modifiers}:
-                raise Unsupported(f"the emulator lacks {_LACKING[word]}, at `{instruction.text}`")
+            opcode = ".".join((instruction.op, *instruction.modifiers))
+            if lack := _lack_of(opcode):
+                raise Unsupported(f"the emulator lacks {lack}, at `{instruction.text}`")
 
     def step(self, instruction: Instruction) -> None:
         try:
@@ -268,32 +225,45 @@ class _Machine:
                 raise Unsupported(f"the instruction {instruction.op}")
             self.rules[instruction.op](instruction)
         except Fault as fault:
-            raise Fault(f"{fault}, at {instruction.place}.") from None
+            raise Fault(f"{fault}, at {instruction.place}. {fault.advice}".strip()) from None
         except Unsupported as lack:
             raise Unsupported(f"the emulator lacks {lack}, at `{instruction.text}`") from None
 
+    def deadlock(self) -> Fault:
+        """Say where each warpgroup of the first program that is stuck waits."""
+        threads = self.threads
+        counters = threads.counters.reshape(threads.programs, -1)
+        program, states = int((counters >= BLOCKED).any(1).argmax()), []
+        for first in range(0, threads.per_program, WARPGROUP):
+            own = counters[program, first : first + WARPGROUP]
+            waits = (self.code.instructions[n] for n in np.unique(own[own >= BLOCKED] - BLOCKED))
+            places = " and ".join(dict.fromkeys(wait.place for wait in waits))
+            state = f"waits at {places}" if places else "has ended"
+            states.append(f"warpgroup {first // WARPGROUP} {state}")
+        return Fault(
+            f"Deadlock in {threads.program_name(program)}: {'; '.join(states)}. Nothing is left to "
+            "arrive there. Count the arrivals and the copies of a round against `num_arrivals`."
+        )
+
     def run(self, most: float) -> int:
         """Always advance the threads that are furthest behind, so that branches meet again."""
-        threads, end, executed = self.threads, len(self.code.instructions), 0
-        counters = np.zeros(threads.count, "i4")
-        while (now := counters.min()) < end:
-            instruction, here = self.code.instructions[now], counters == now
-            counters += here
+        threads, history, end = self.threads, self.clocks.history, len(self.code.instructions)
+        while (now := threads.counters.min()) < end:
+            instruction, here = self.code.instructions[now], threads.counters == now
+            threads.counters += here
             threads.active = np.flatnonzero(here)
             if instruction.guard:
                 threads.active = threads.active[threads.read(instruction.guard) & U64(1) == 1]
             if not len(threads.active):
                 continue
-            executed += 1
-            if executed > most:
+            history.append(instruction)
+            if len(history) > most:
                 raise Unsupported(f"the launch takes more than {most:,.0f} instructions")
-            if instruction.op == "bra":
-                counters[threads.active] = self.code.labels[instruction.operands[0]]
-            elif instruction.op in _JUMPS:
-                counters[threads.active] = end
-            else:
-                self.step(instruction)
-        return executed
+            self.step(instruction)
+        if (threads.counters >= BLOCKED).any():
+            raise self.deadlock()
+        self.copies.require_all_awaited()
+        return len(history)
 
 
 def check_limits(kernel: Kernel, device: Device) -> None:
@@ -316,7 +286,7 @@ def execute(
     """Launch a kernel on copies of the buffers, and return them as it leaves them.
 
     Raises:
-        Fault: The device would refuse the launch, trap, or give an undefined result.
+        Fault: The device would refuse the launch, trap, hang, or give an undefined result.
         Unsupported: The emulator lacks an instruction, or `most_instructions` were not enough.
     """
     check_limits(kernel, device)
@@ -337,5 +307,14 @@ def execute(
         for number, name in enumerate(machine.names)
         if sectors[number]
     }
-    waits = machine.shared.bank_conflicts, int(machine.threads.barriers.max())
-    return after, Launch(machine.code.name, executed, sum(sectors), *waits, arrays)
+    return after, Launch(
+        name=machine.code.name,
+        instructions=executed,
+        sectors=sum(sectors),
+        bank_conflicts=machine.shared.bank_conflicts,
+        barriers=int(machine.barriers.passed.max()),
+        arrays=arrays,
+        shared_bytes_loaded=machine.shared.bytes_loaded,
+        copies_in_flight=machine.mbarriers.copies_in_flight,
+        times_empty=machine.mbarriers.times_empty,
+    )

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from pallas_lab.compilers.emulator.errors import Fault
+from pallas_lab.compilers.emulator.order import Clocks, Party
 from pallas_lab.compilers.emulator.races import Ledger, Race
 from pallas_lab.compilers.emulator.threads import Threads
 from pallas_scan.hardware import SECTOR
@@ -75,7 +76,7 @@ class GlobalMemory:
 
     def __init__(
         self,
-        threads: Threads,
+        clocks: Clocks,
         buffers: Sequence[np.ndarray],
         names: Sequence[str],
         cell: int,
@@ -88,7 +89,10 @@ class GlobalMemory:
         self._bytes = np.zeros(edges[-1], "u1")
         self._loaded, self._stored = np.zeros((2, edges[-1]), bool)
         self._is_watched = np.isin(range(len(buffers)), list(watched))
-        self.ledger = Ledger(threads, edges[-1], cell, is_global=True)
+        self._threads, self._ledger = (
+            clocks.threads,
+            Ledger(clocks, edges[-1], cell, is_global=True),
+        )
         for number, buffer in enumerate(buffers):
             self.contents(number)[:] = buffer
         self.sectors = np.zeros(len(buffers), "i8")
@@ -101,38 +105,45 @@ class GlobalMemory:
         span = slice(self._starts[number], self._ends[number])
         return int(self._loaded[span].sum() + self._stored[span].sum())
 
-    def _forbid(self, faulty: np.ndarray, what: str, threads: Threads, array: np.ndarray) -> None:
+    def name(self, address: int) -> str:
+        return f"`{self._names[self._array(np.array(address))]}`"
+
+    def _array(self, address: np.ndarray) -> np.ndarray:
+        return ((address + _APART // 2) // _APART - 1).clip(0, len(self._starts) - 1)
+
+    def _forbid(self, faulty: np.ndarray, what: str, party: Party, address: np.ndarray) -> None:
         if (i := first(faulty)) is not None:
-            raise Fault(f"In {threads.name(i)}, {what.format(f'`{self._names[array[i]]}`')}")
+            program = self._threads.program_name(party.program[i])
+            raise Fault(f"In {program}, {what.format(self.name(address[i]))}")
 
     def _find(
-        self, threads: Threads, address: np.ndarray, size: int, access: str
+        self, party: Party, address: np.ndarray, size: int, access: str
     ) -> tuple[np.ndarray, np.ndarray]:
         """Each access as an index into memory that is cut into rows of `size`, and its array."""
-        array = ((address + _APART // 2) // _APART - 1).clip(0, len(self._starts) - 1)
+        array = self._array(address)
         offset = self._starts[array] + address - _APART * (array + 1)
         misaligned = f"an access of {size} bytes is misaligned, in {{}}"
-        self._forbid(offset % size > 0, misaligned, threads, array)
+        self._forbid(offset % size > 0, misaligned, party, address)
         outside = (offset < self._starts[array]) | (offset + size > self._ends[array])
-        self._forbid(outside, f"a {access} is outside {{}}", threads, array)
-        _, distinct = np.unique((threads.warp << 40) + offset // SECTOR, return_index=True)
+        self._forbid(outside, f"a {access} is outside {{}}", party, address)
+        _, distinct = np.unique((party.warp << 40) + offset // SECTOR, return_index=True)
         self.sectors += np.bincount(array[distinct], minlength=len(self.sectors))
         return offset // size, array
 
-    def _report(self, race: Race | None, array: np.ndarray) -> None:
+    def _report(self, race: Race | None, address: np.ndarray) -> None:
         if race:
-            raise Fault(race.sentence.format(f"`{self._names[array[race.access]]}`"))
+            raise Fault(race.sentence.format(self.name(address[race.access])), race.advice)
 
-    def load(self, threads: Threads, address: np.ndarray, size: int) -> np.ndarray:
-        rows, array = self._find(threads, address, size, "load")
+    def load(self, party: Party, address: np.ndarray, size: int) -> np.ndarray:
+        rows, array = self._find(party, address, size, "load")
         if self._is_watched[array].any():
-            self._report(self.ledger.load(threads, rows, size), array)
+            self._report(self._ledger.load(party, rows, size), address)
         self._loaded.reshape(-1, size)[rows] = True
         return self._bytes.reshape(-1, size).take(rows, 0)
 
-    def store(self, threads: Threads, address: np.ndarray, data: np.ndarray) -> None:
+    def store(self, party: Party, address: np.ndarray, data: np.ndarray) -> None:
         size = data.shape[1]
-        rows, array = self._find(threads, address, size, "store")
+        rows, array = self._find(party, address, size, "store")
         for number in np.unique(array[~self._is_watched[array]]):
             if self.needed(number):
                 raise StoresWhatItLoaded(number)
@@ -140,22 +151,22 @@ class GlobalMemory:
         memory = self._bytes.reshape(-1, size)
         changes = memory[rows] != data
         memory[rows], self._stored.reshape(-1, size)[rows] = data, True
-        self._report(self.ledger.store(threads, rows, changes, memory[rows] != data), array)
+        self._report(self._ledger.store(party, rows, changes, memory[rows] != data), address)
 
 
 class LocalMemory:
     """A few bytes that each thread has to itself."""
 
-    def __init__(self, threads: int, size: int) -> None:
-        self._bytes = np.full((threads, size), UNWRITTEN, "u1")
+    def __init__(self, threads: Threads, size: int) -> None:
+        self._threads, self._bytes = threads, np.full((threads.count, size), UNWRITTEN, "u1")
 
-    def _find(self, threads: Threads, address: np.ndarray, size: int) -> Any:
+    def _find(self, party: Party, address: np.ndarray, size: int) -> Any:
         if (i := first((address < 0) | (address + size > self._bytes.shape[1]))) is not None:
-            raise Fault(f"In {threads.name(i)}, an access is outside local memory")
-        return threads.active[:, None], address[:, None] + np.arange(size)
+            raise Fault(f"In {self._threads.name(i)}, an access is outside local memory")
+        return party.thread[:, None], address[:, None] + np.arange(size)
 
-    def load(self, threads: Threads, address: np.ndarray, size: int) -> np.ndarray:
-        return self._bytes[self._find(threads, address, size)]
+    def load(self, party: Party, address: np.ndarray, size: int) -> np.ndarray:
+        return self._bytes[self._find(party, address, size)]
 
-    def store(self, threads: Threads, address: np.ndarray, data: np.ndarray) -> None:
-        self._bytes[self._find(threads, address, data.shape[1])] = data
+    def store(self, party: Party, address: np.ndarray, data: np.ndarray) -> None:
+        self._bytes[self._find(party, address, data.shape[1])] = data

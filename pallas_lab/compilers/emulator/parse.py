@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import linecache
 import re
 
@@ -23,6 +24,7 @@ class Instruction:
     operands: tuple[str, ...]
     text: str
     source: tuple[str, int] = ("", 0)  # The file and the line that it was compiled from.
+    target: int = 0  # For a branch, the number of the instruction that it goes to.
 
     @property
     def place(self) -> str:
@@ -40,8 +42,8 @@ class Instruction:
 class Code:
     name: str
     instructions: tuple[Instruction, ...]
-    labels: dict[str, int]
     shared_symbols: tuple[str, ...]  # Names for the start of dynamic shared memory.
+    maps_symbols: tuple[str, ...]  # The parameter that holds the tensor maps, if there is one.
     local_symbols: dict[str, int]  # The name and the size of each thread's own memory, if any.
     tables: dict[str, bytes]  # Constants, such as the digits of pi that `sin` needs.
 
@@ -73,20 +75,36 @@ def parse(ptx: str) -> Code:
     files, source = dict(re.findall(r'\.file\s+(\d+) "(.*?)"', ptx)), ("", 0)
     body = re.split(r"(?m)^\s*\.(?:section|file)\b", body[body.index("{") :])[0]
     instructions: list[Instruction] = []
-    labels = {}
+    # Inline PTX declares its labels anew in each pair of braces. A scope lists the open pairs.
+    labels: dict[tuple[tuple[int, ...], str], int] = {}
+    scope: tuple[int, ...] = ()
+    scopes, pairs = [], itertools.count()
     for text in body.split(";"):
-        while label := re.match(r"[\s{}]*([\w$]+):(?!:)", text):
-            labels[label[1]], text = len(instructions), text[label.end() :]
-        text = text.lstrip("{} \t\n").strip()
+        while mark := re.match(r"\s*(?:([{}])|([\w$]+):(?!:))", text):
+            if mark[2]:
+                labels[scope, mark[2]] = len(instructions)
+            else:
+                scope = (*scope, next(pairs)) if mark[1] == "{" else scope[:-1]
+            text = text[mark.end() :]
+        text = text.strip()
         if place := re.match(r"\.loc\s+(\d+) (\d+)", text):
             source = files.get(place[1], ""), int(place[2])
         elif text and not text.startswith("."):
             instructions.append(_instruction(text, source))
+            scopes.append(scope)
+    for i, (instruction, scope) in enumerate(zip(instructions, scopes, strict=True)):
+        if instruction.op == "bra":
+            around = (
+                (scope[:depth], instruction.operands[0]) for depth in range(len(scope), 0, -1)
+            )
+            target = next(labels[label] for label in around if label in labels)
+            instructions[i] = dataclasses.replace(instruction, target=target)
     # LLVM declares Mosaic GPU's dynamic shared memory as one byte, or as an array of no size.
     symbols = re.findall(r"\.shared \.align \d+ \.b8 ([\w$]+)(?:\[\])?;", ptx)
+    maps = re.findall(r"\.param \.align \d+ \.b8 ([\w$]+)\[", ptx)
     local = {name: int(n) for name, n in re.findall(r"\.local .*\.b8\s+(\w+)\[(\d+)\]", ptx)}
     tables = {
         name: bytes(map(int, values.split(","))).ljust(int(n), b"\0")
         for name, n, values in re.findall(r"\.global .*\.b8 (\w+)\[(\d+)\] = {(.*)}", ptx)
     }
-    return Code(entries[0][1], tuple(instructions), labels, tuple(symbols), local, tables)
+    return Code(entries[0][1], tuple(instructions), tuple(symbols), tuple(maps), local, tables)

@@ -1,21 +1,30 @@
-"""The one rule by which accesses race, in global and in shared memory alike.
+"""The one rule by which accesses race, for threads, copies and products, in every memory.
 
-Two accesses to a byte race if they come from different warps, one at least is a store, and no
-barrier that both warps pass comes between them. Programs pass no barrier together. The one
-exception is stores that all write the same value, as where a last block slides back.
+Two accesses to a byte race if one at least is a store, and neither happens before the other, as
+`order.py` tells. A copy or a product lasts from its start to its wait. Nothing orders one program
+with another. The one exception is stores of the same value, as where a last block slides back.
 """
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
 
 import numpy as np
 
-from pallas_lab.compilers.emulator.threads import Threads
+from pallas_lab.compilers.emulator.order import Clocks, Engine, Party
 from pallas_scan.hardware import WARP, WARPGROUP
 
-_NOBODY = 0  # Marks memory that nobody has touched, so warps and programs are numbered from 1.
+_NOBODY = 0  # Marks memory that no program has touched, so there they are numbered from 1.
+_MACHINES = {
+    Engine.WGMMA: "a `wgmma`",
+    **dict.fromkeys((Engine.TMA_IN, Engine.TMA_READ, Engine.TMA_WRITE), "the TMA"),
+}
+_WAITS = {
+    Engine.WGMMA: "A product is over only after a `wgmma_wait` that covers it.",
+    Engine.TMA_READ: "That copy is over only after a `wait_smem_to_gmem` that covers it.",
+    Engine.TMA_WRITE: "It takes a `wait_smem_to_gmem` without `wait_read_only`.",
+}
+_LATE = "uses {} before the wait for the copy that is filling it"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,86 +33,166 @@ class Race:
 
     access: int
     sentence: str
+    advice: str = ""
 
 
-class _Accesses:
-    """For each cell, two of the parties that have loaded it, or two of those that stored it.
+class _Programs:
+    """For each cell, two of the programs that have loaded it, or two of those that stored it.
 
     Two are enough: whoever comes next differs from at least one.
     """
 
     def __init__(self, cells: int) -> None:
-        self._first, self._second, self._when = np.zeros((3, cells), "i4")
+        self.first, self._second = np.zeros((2, cells), "i4")
 
-    def holds(self, cells: np.ndarray, since: np.ndarray) -> np.ndarray:
-        return self._when[cells] > since
+    def note(self, cells: np.ndarray, program: np.ndarray) -> None:
+        number, is_new = np.broadcast_to(1 + program[:, None], cells.shape), self.first[cells] == 0
+        self.first[cells[is_new]] = number[is_new]
+        is_second = self.first[cells] != number
+        self._second[cells[is_second]] = number[is_second]
 
-    def note(self, cells: np.ndarray, party: np.ndarray, since: np.ndarray, now: int) -> None:
-        party, is_new = np.broadcast_to(party, cells.shape), ~self.holds(cells, since)
-        self._first[cells[is_new]], self._second[cells[is_new]] = party[is_new], _NOBODY
-        is_second = self._first[cells] != party
-        self._second[cells[is_second]] = party[is_second]
-        self._when[cells] = now
-
-    def other(self, cells: np.ndarray, party: np.ndarray, since: np.ndarray) -> np.ndarray:
-        """For each cell, another party that has made such an access since then, or nobody."""
-        if not (holds := self.holds(cells, since)).any():
-            return holds
-        first = self._first[cells]
-        return holds * np.where(first == party, self._second[cells], first)
+    def other(self, cells: np.ndarray, program: np.ndarray) -> np.ndarray:
+        """For each cell, another program that has made such an access, or nobody."""
+        first = self.first[cells]
+        return np.where(first == 1 + program[:, None], self._second[cells], first)
 
 
-class _Level:
-    """The rule for one kind of party: programs, warpgroups or warps."""
-
-    def __init__(self, kind: str, warps_each: int, cells: int, threads: Threads) -> None:
-        self.kind, self._warps_each = kind, warps_each
-        self._loads, self._stores = _Accesses(cells), _Accesses(cells)
+class _BetweenPrograms:
+    def __init__(self, clocks: Clocks, cells: int) -> None:
+        self._name = clocks.threads.program_name
+        self._loads, self._stores = _Programs(cells), _Programs(cells)
         self._values_differ = np.zeros(cells, bool)
-        # For each warp, when a barrier last put it in order with all the other parties.
-        self.ordered_at = np.zeros(len(threads.barriers) * threads.warps, "i4")
 
-    def _who(self, threads: Threads) -> tuple[np.ndarray, np.ndarray]:
-        """Each active thread's party, as 1 + its first warp, and its last barrier."""
-        party = 1 + threads.warp - threads.warp % threads.warps % self._warps_each
-        return party[:, None], self.ordered_at[threads.warp, None]
-
-    def _race(self, threads: Threads, others: np.ndarray, does: str, did: str) -> Race | None:
+    def _race(self, party: Party, others: np.ndarray, does: str, did: str) -> Race | None:
         if not others.any():
             return None
         access = int(others.any(1).argmax())
-        warps = (int(threads.warp[access]), int(others[access].max()) - 1)
-        programs = [threads.program_name(warp // threads.warps) for warp in warps]
-        if self.kind == "program":
-            facts = f"{programs[0]} {does} {{}} what {programs[1]} {did}"
-            return Race(access, f"Programs run in no order, and {facts}")
-        ours, theirs = (f"{self.kind} {w % threads.warps // self._warps_each}" for w in warps)
-        facts = f"{ours} {does} {{}} what {theirs} {did}"
-        return Race(access, f"In {programs[0]}, {facts}, with no barrier between")
+        ours, theirs = self._name(party.program[access]), self._name(others[access].max() - 1)
+        return Race(access, f"Programs run in no order, and {ours} {does} {{}} what {theirs} {did}")
 
-    def load(self, threads: Threads, cells: np.ndarray, now: int) -> Race | None:
-        party, since = self._who(threads)
-        self._loads.note(cells, party, since, now)
-        return self._race(threads, self._stores.other(cells, party, since), "loads from", "stored")
+    def load(self, party: Party, cells: np.ndarray) -> Race | None:
+        self._loads.note(cells, party.program)
+        return self._race(party, self._stores.other(cells, party.program), "loads from", "stored")
 
     def store(
-        self,
-        threads: Threads,
-        cells: np.ndarray,
-        changes: np.ndarray,
-        clashes: np.ndarray,
-        now: int,
+        self, party: Party, cells: np.ndarray, changes: np.ndarray, clashes: np.ndarray
     ) -> Race | None:
-        party, since = self._who(threads)
-        was_stored = self._stores.holds(cells, since)
-        self._values_differ[cells[~was_stored]] = False
+        was_stored = self._stores.first[cells] != _NOBODY
         self._values_differ[cells[clashes | (was_stored & changes)]] = True
-        self._stores.note(cells, party, since, now)
-        loaders = self._loads.other(cells, party, since)
-        storers = self._stores.other(cells, party, since) * self._values_differ[cells]
-        return self._race(threads, loaders, "overwrites in", "loaded") or self._race(
-            threads, storers, "overwrites in", "stored"
+        self._stores.note(cells, party.program)
+        loaders = self._loads.other(cells, party.program)
+        storers = self._stores.other(cells, party.program) * self._values_differ[cells]
+        return self._race(party, loaders, "overwrites in", "loaded") or self._race(
+            party, storers, "overwrites in", "stored"
         )
+
+
+class _Times:
+    """When each agent last made an access of one kind to each cell, or 0 if it never has."""
+
+    def __init__(self, cells: int) -> None:
+        self._of_agent: dict[int, np.ndarray] = {}
+        self._cells = cells
+
+    def of(self, agent: int) -> np.ndarray:
+        if agent not in self._of_agent:
+            self._of_agent[agent] = np.zeros(self._cells, "i4")
+        return self._of_agent[agent]
+
+    def note(self, party: Party, cells: np.ndarray, now: int) -> None:
+        for agent in np.flatnonzero(np.bincount(party.agent)):
+            self.of(int(agent))[cells[party.agent == agent]] = now
+
+    def at(self, cells: np.ndarray) -> dict[int, np.ndarray]:
+        return {agent: times.take(cells) for agent, times in self._of_agent.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Earlier:
+    """An access that is not known to be over, and the one of this instruction that meets it."""
+
+    agent: int
+    time: int
+    access: int
+
+
+class _WithinAProgram:
+    def __init__(self, clocks: Clocks, cells: int, *, is_shared: bool) -> None:
+        self._clocks, self._is_shared = clocks, is_shared
+        # A store of the value that is there races only with the `_replaced` ones, of other values.
+        self._loads, self._stores, self._replaced = (_Times(cells) for _ in range(3))
+
+    def _unordered(
+        self, party: Party, times: dict[int, np.ndarray], shift: int = 0
+    ) -> _Earlier | None:
+        found = []
+        for agent, when in times.items():
+            is_open = when > self._clocks.known[party.warp, agent + shift, None]
+            if is_open.any():
+                access = int(is_open.any(1).argmax())
+                found.append(_Earlier(agent, int(when[access].max()), access))
+        return min(found, key=lambda earlier: earlier.access, default=None)
+
+    def _race(self, party: Party, earlier: _Earlier, what: str, advice: str = "") -> Race:
+        program = self._clocks.threads.program_name(party.program[earlier.access])
+        other = f"The other access is at {self._clocks.history[earlier.time - 1].place}."
+        return Race(earlier.access, f"In {program}, {what}", f"{other} {advice}".strip())
+
+    def _describe(self, party: Party, earlier: _Earlier, does: str, did: str) -> Race:
+        clocks, warps = self._clocks, self._clocks.threads.warps
+        engine, warp = clocks.engines[earlier.agent], int(party.warp[earlier.access])
+        pair, size = (warp % warps, earlier.agent % warps), WARPGROUP // WARP
+        apart = (
+            engine is Engine.TMA_IN
+            or party.engine in _MACHINES
+            or len({w // size for w in pair}) > 1
+        )
+        ours, theirs = (f"warpgroup {w // size}" if apart else f"warp {w}" for w in pair)
+        ours, first = _MACHINES.get(party.engine, ours), warp - warp % warps
+        was_awaited = clocks.known[first + pair[1], earlier.agent] >= earlier.time
+        if engine is Engine.TMA_IN or (engine is Engine.COPY and not was_awaited):
+            if did == "stored":
+                return self._race(party, earlier, f"{ours} {_LATE}")
+            theirs = "the TMA"
+        if party.engine is Engine.TMA_IN and does == "overwrites in" and did == "loaded":
+            reader = f"{_MACHINES[engine]} of {theirs}" if engine in _MACHINES else theirs
+            what = f"the TMA refills {{}} too soon, while {reader} may still be reading it"
+            wait = "" if was_awaited else _WAITS[engine]
+            return self._race(party, earlier, what, wait or "The refill must wait for its readers.")
+        if engine in _WAITS and not was_awaited:
+            doing = "reading" if did == "loaded" else "writing"
+            what = f"{ours} {does} {{}} too soon, while {_MACHINES[engine]} may still be {doing} it"
+            return self._race(party, earlier, what.replace(" in {}", " {}"), _WAITS[engine])
+        what = f"{ours} {does} {{}} what {theirs} {did}, with no barrier between"
+        return self._race(party, earlier, what)
+
+    def load(self, party: Party, cells: np.ndarray) -> Race | None:
+        clocks, stores = self._clocks, self._stores.at(cells)
+        if earlier := self._unordered(party, stores):
+            return self._describe(party, earlier, "loads from", "stored")
+        if self._is_shared and party.engine.needs_a_fence:
+            by_threads = {a: when for a, when in stores.items() if a < clocks.threads.warps}
+            if earlier := self._unordered(party, by_threads, clocks.engines.index(Engine.FENCED)):
+                what = f"{_MACHINES[party.engine]} reads what threads stored to {{}}, with no fence"
+                return self._race(party, earlier, what, "Put `plgpu.commit_smem()` between them.")
+        self._loads.note(party, cells, clocks.now)
+        return None
+
+    def store(self, party: Party, cells: np.ndarray, changes: np.ndarray) -> Race | None:
+        stores = self._stores.at(cells)
+        if earlier := self._unordered(party, self._loads.at(cells)):
+            was_filled = any(when[earlier.access].any() for when in stores.values())
+            if party.engine is Engine.TMA_IN and self._is_shared and not was_filled:
+                reader = _MACHINES.get(self._clocks.engines[earlier.agent], "a warp")
+                return self._race(party, earlier, f"{reader} {_LATE}")
+            return self._describe(party, earlier, "overwrites in", "loaded")
+        for agent, when in stores.items():
+            if (is_replaced := changes & (when > 0)).any():
+                self._replaced.of(agent)[cells[is_replaced]] = when[is_replaced]
+        if earlier := self._unordered(party, self._replaced.at(cells)):
+            return self._describe(party, earlier, "overwrites in", "stored")
+        self._stores.note(party, cells, self._clocks.now)
+        return None
 
 
 class Ledger:
@@ -112,46 +201,32 @@ class Ledger:
     An access is given as a row of the memory, when that is cut into rows of `size` bytes.
     """
 
-    def __init__(self, threads: Threads, size: int, cell: int, *, is_global: bool) -> None:
-        self._cell, self._now = cell, 1
-        warps_each = {"program": threads.warps} if is_global else {}
-        if threads.per_program > WARPGROUP:
-            warps_each["warpgroup"] = WARPGROUP // WARP
-        warps_each["warp"] = 1
-        self._levels = [_Level(kind, n, size // cell, threads) for kind, n in warps_each.items()]
+    def __init__(self, clocks: Clocks, size: int, cell: int, *, is_global: bool) -> None:
+        self._threads, self._cell = clocks.threads, cell
+        self._between = _BetweenPrograms(clocks, size // cell) if is_global else None
+        self._within = _WithinAProgram(clocks, size // cell, is_shared=not is_global)
 
     def _cells(self, rows: np.ndarray, size: int) -> np.ndarray:
         return rows[:, None] * (size // self._cell) + np.arange(size // self._cell)
 
-    def _first_race(self, note: Callable[[_Level], Race | None]) -> Race | None:
-        return next(filter(None, map(note, self._levels)), None)
-
-    def load(self, threads: Threads, rows: np.ndarray, size: int) -> Race | None:
+    def load(self, party: Party, rows: np.ndarray, size: int) -> Race | None:
         cells = self._cells(rows, size)
-        return self._first_race(lambda level: level.load(threads, cells, self._now))
+        race = self._between.load(party, cells) if self._between else None
+        return race or self._within.load(party, cells)
 
     def store(
-        self, threads: Threads, rows: np.ndarray, changes: np.ndarray, clashes: np.ndarray
+        self, party: Party, rows: np.ndarray, changes: np.ndarray, clashes: np.ndarray
     ) -> Race | None:
         """`changes` marks the bytes that differ from what was there, and `clashes` those that
         another thread sets otherwise in this very instruction.
         """
         cells = self._cells(rows, changes.shape[1])
         changes, clashes = (x.reshape(*cells.shape, -1).any(2) for x in (changes, clashes))
-        race = self._first_race(
-            lambda level: level.store(threads, cells, changes, clashes, self._now)
-        )
-        if race or not clashes.any():
+        race = self._between.store(party, cells, changes, clashes) if self._between else None
+        if (race := race or self._within.store(party, cells, changes)) or not clashes.any():
             return race
-        access = int(clashes.any(1).argmax())
+        access, threads = int(clashes.any(1).argmax()), self._threads
         winner = np.flatnonzero(rows == rows[access])[-1]
-        a, b = threads.active[[access, winner]] % threads.per_program
+        a, b = party.thread[[access, winner]] % threads.per_program
         facts = f"threads {a} and {b} store different values to one place in {{}}"
-        return Race(access, f"In {threads.name(access)}, {facts}")
-
-    def barrier(self, threads: Threads, *, of_all: bool) -> None:
-        """The active warps have met: all those of their programs, or those of a warpgroup."""
-        for level in self._levels:
-            if level.kind == "warp" or (level.kind == "warpgroup" and of_all):
-                level.ordered_at[threads.warp] = self._now
-        self._now += 1
+        return Race(access, f"In {threads.program_name(party.program[access])}, {facts}")

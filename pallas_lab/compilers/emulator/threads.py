@@ -13,6 +13,9 @@ from pallas_lab.compilers.emulator.arithmetic import U64
 from pallas_lab.compilers.emulator.errors import Unsupported
 from pallas_scan.hardware import WARP
 
+# A thread that waits has this plus the instruction that it waits at, which is past the end.
+BLOCKED = 2**30
+
 
 class Threads:
     def __init__(
@@ -20,7 +23,8 @@ class Threads:
     ) -> None:
         self.grid, self.per_program = tuple(grid), math.prod(block)
         self.count, self.warps = math.prod(grid) * self.per_program, -(-self.per_program // WARP)
-        self.barriers = np.zeros(math.prod(grid), "i4")  # How many each program has passed.
+        self.programs = math.prod(grid)
+        self.counters = np.zeros(self.count, "i4")  # Each thread's next instruction.
         self.active = np.arange(self.count)
         self._program, within = np.divmod(self.active, math.prod(block))
         self._warp = self._program * self.warps + within // WARP
@@ -42,6 +46,14 @@ class Threads:
     @property
     def warp(self) -> np.ndarray:
         return self._of_active(self._warp)
+
+    @property
+    def active_warps(self) -> np.ndarray:
+        warp = self.warp
+        return warp[np.flatnonzero(np.diff(warp, prepend=-1))]
+
+    def warps_of(self, threads: np.ndarray) -> np.ndarray:
+        return self._warp[threads]
 
     @property
     def lane(self) -> np.ndarray:

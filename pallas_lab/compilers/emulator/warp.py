@@ -7,6 +7,7 @@ import numpy as np
 from pallas_lab.compilers.emulator.arithmetic import TF32_MASK, U64, bits, typed
 from pallas_lab.compilers.emulator.errors import Unsupported
 from pallas_lab.compilers.emulator.memory import addresses
+from pallas_lab.compilers.emulator.order import Clocks
 from pallas_lab.compilers.emulator.parse import Instruction, elements
 from pallas_lab.compilers.emulator.shared import SharedMemory
 from pallas_lab.compilers.emulator.threads import Threads
@@ -65,12 +66,13 @@ def multiply_matrices(threads: Threads, instruction: Instruction) -> None:
         threads.write(register, bits(mine + before[i], "f32"))
 
 
-def load_matrices(threads: Threads, instruction: Instruction, shared: SharedMemory) -> None:
+def load_matrices(clocks: Clocks, shared: SharedMemory, instruction: Instruction) -> None:
     """`ldmatrix`: eight lanes give the rows of each 8 × 8 tile, and every lane gets a pair."""
-    registers, whole_warps = elements(instruction.operands[0]), threads.active
-    threads.active = whole_warps[threads.lane < 8 * len(registers)]
-    rows = shared.load(threads, addresses(threads, instruction.operands[1]), 16)
-    threads.active = whole_warps
+    threads, registers = clocks.threads, elements(instruction.operands[0])
+    gives = threads.lane < 8 * len(registers)
+    rows = shared.load(
+        clocks.party()[gives], addresses(threads, instruction.operands[1])[gives], 16
+    )
     tiles = rows.view("u2").reshape(-1, len(registers), 8, 8)
     if "trans" in instruction.modifiers:
         tiles = np.ascontiguousarray(tiles.swapaxes(2, 3))
@@ -78,14 +80,12 @@ def load_matrices(threads: Threads, instruction: Instruction, shared: SharedMemo
         threads.write(register, tiles.view("u4")[:, i].ravel())
 
 
-def store_matrices(threads: Threads, instruction: Instruction, shared: SharedMemory) -> None:
+def store_matrices(clocks: Clocks, shared: SharedMemory, instruction: Instruction) -> None:
     """`stmatrix`, from Hopper on: the reverse of `ldmatrix`."""
-    registers, whole_warps = elements(instruction.operands[1]), threads.active
+    threads, registers = clocks.threads, elements(instruction.operands[1])
     pairs = [threads.read(register).astype("u4").reshape(-1, WARP) for register in registers]
     tiles = np.stack(pairs, 1).view("u2").reshape(-1, 8, 8)
     if "trans" in instruction.modifiers:
         tiles = np.ascontiguousarray(tiles.swapaxes(1, 2))
-    threads.active = whole_warps[threads.lane < 8 * len(registers)]
-    rows = tiles.view("u1").reshape(-1, 16)
-    shared.store(threads, addresses(threads, instruction.operands[0]), rows)
-    threads.active = whole_warps
+    gives, rows = threads.lane < 8 * len(registers), tiles.view("u1").reshape(-1, 16)
+    shared.store(clocks.party()[gives], addresses(threads, instruction.operands[0])[gives], rows)

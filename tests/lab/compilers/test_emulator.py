@@ -143,9 +143,11 @@ def test_the_limits_are_the_named_cards():
 @pytest.mark.parametrize(
     ("instruction", "lack"),
     [
-        ("cp.async.bulk.tensor.1d.shared::cluster.global [%s], [%x0, {%r1}], [%r2]", "TMA"),
-        ("mbarrier.init.shared.b64 [%s], 1", "TMA and its barriers"),
-        ("wgmma.fence.sync.aligned", "wgmma"),
+        ("cp.async.bulk.shared::cluster.global.multicast::cluster [%s], [%x], 16", "clusters"),
+        ("barrier.cluster.arrive", "clusters"),
+        ("cp.reduce.async.bulk.global.shared::cta.add.f32 [%y], [%s], 16", "atomics"),
+        ("tcgen05.fence::before_thread_sync", "tensor memory"),
+        ("wgmma.mma_async.sync.aligned.m64n8k8.f32.tf32.tf32 {%r1}, %x, %y, p", "other types"),
         ("atom.global.add.u32 %r1, [%y], 1", "atomics"),
         ("red.global.add.f32 [%y], %r1", "atomics"),
         ("ld.const.b32 %r1, [table]", "constant memory"),

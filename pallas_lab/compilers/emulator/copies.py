@@ -1,0 +1,149 @@
+"""Asynchronous copies: each thread's own from Ampere on, and the TMA's from Hopper on."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from pallas_lab.compilers.emulator.barriers import Mbarriers
+from pallas_lab.compilers.emulator.errors import Fault, Unsupported
+from pallas_lab.compilers.emulator.launch import TensorMap
+from pallas_lab.compilers.emulator.memory import GlobalMemory, address_of, addresses
+from pallas_lab.compilers.emulator.order import Clocks, Engine, Party
+from pallas_lab.compilers.emulator.parse import Instruction
+from pallas_lab.compilers.emulator.shared import SharedMemory, swizzled
+
+MAPS, MAP_BYTES = 1 << 59, 128  # Where the kernel finds its tensor maps, and the size of each.
+_PIECE = 16  # The TMA moves multiples of so many bytes.
+
+
+def piece_of(tensor: TensorMap) -> int:
+    """The bytes that are wholly inside an array or wholly outside."""
+    return math.gcd(_PIECE, tensor.sizes[-1] * tensor.itemsize)
+
+
+def _pieces(tensor: TensorMap, corners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For a box at each corner, each piece's address and whether it is inside the array."""
+    together = piece_of(tensor) // tensor.itemsize
+    steps = np.indices((*tensor.box[:-1], tensor.box[-1] // together)).reshape(len(tensor.box), -1)
+    steps[-1] *= together
+    index = corners[:, None] + steps.T
+    address = address_of(tensor.buffer) + tensor.offset + index @ tensor.strides * tensor.itemsize
+    return address, ((index >= 0) & (index < tensor.sizes)).all(2)
+
+
+class Copies:
+    def __init__(
+        self,
+        clocks: Clocks,
+        memory: GlobalMemory,
+        shared: SharedMemory,
+        barriers: Mbarriers,
+        maps: Sequence[TensorMap],
+    ) -> None:
+        self._clocks, self._threads, self._maps = clocks, clocks.threads, maps
+        self._memory, self._shared, self._barriers = memory, shared, barriers
+        # When each agent of each program last started a copy that uses shared memory.
+        self._started = np.zeros((clocks.threads.programs, len(clocks.engines)), "i4")
+
+    def execute(self, instruction: Instruction) -> None:
+        modifiers = set(instruction.modifiers)
+        if modifiers & {"commit_group", "wait_group", "wait_all"}:
+            engines = [Engine.TMA_READ, Engine.TMA_WRITE][: 1 if "read" in modifiers else 2]
+            self._clocks.groups(instruction, *(engines if "bulk" in modifiers else [Engine.COPY]))
+        elif "bulk" not in modifiers:
+            self._by_threads(instruction)
+        elif "prefetch" not in modifiers:
+            self._by_the_tma(instruction)
+
+    def _by_threads(self, instruction: Instruction) -> None:
+        if "mbarrier" in instruction.modifiers:
+            raise Unsupported("a cp.async that arrives at a barrier")
+        threads, (target, source, count, *optional) = self._threads, instruction.operands
+        size, party = int(count, 0), self._clocks.party(Engine.COPY)
+        wanted = np.full(len(threads.active), size)
+        if optional and optional[0].startswith("%p"):  # A predicate that says to read nothing.
+            wanted[threads.read(optional[0]) == 1] = 0
+        elif optional:
+            wanted = threads.read(optional[0])
+        if not np.isin(wanted, (0, size)).all():
+            raise Unsupported("a partial cp.async")
+        data = self._fetch(party, addresses(threads, source), wanted > 0, size)
+        self._shared.store(party, addresses(threads, target), data)
+
+    def _fetch(
+        self, party: Party, address: np.ndarray, inside: np.ndarray, size: int
+    ) -> np.ndarray:
+        data = np.zeros((len(address), size), "u1")
+        if inside.any():
+            data[inside] = self._memory.load(party[inside], address[inside], size)
+        return data
+
+    def _by_the_tma(self, instruction: Instruction) -> None:
+        threads, modifiers, operands = self._threads, instruction.modifiers, instruction.operands
+        if "global" not in modifiers or re.search("im2col|gather|scatter", instruction.text):
+            raise Unsupported("this form of the TMA")
+        fetches = modifiers.index("shared") < modifiers.index("global")
+        pointer, *corner = re.sub(r"[\[\]{}]", "", operands[fetches]).split(",")
+        tiles, far = addresses(threads, operands[not fetches]) % 2**32, addresses(threads, pointer)
+        barrier = self._barriers.find(operands[2 if corner else 3]) if fetches else None
+        party = self._clocks.party(Engine.TMA_READ)
+        if barrier is not None:
+            party = self._clocks.party(Engine.TMA_IN, self._barriers.agent(barrier))
+        self._started[party.program, party.agent] = self._clocks.now
+        if corner:  # Its axes are given from the last to the first.
+            corners = np.stack([threads.read(x).astype("u4").view("i4") for x in corner[::-1]], 1)
+            kinds = (far - MAPS) // MAP_BYTES
+        else:  # So many bytes in a row.
+            kinds = threads.read(operands[2]).astype("i8")
+        sizes = np.zeros(len(tiles), "i8")
+        for kind in np.unique(kinds):
+            own = kinds == kind
+            if corner:
+                tensor = self._maps[kind]
+                (address, inside), piece = _pieces(tensor, corners[own]), piece_of(tensor)
+            else:
+                address, piece = far[own, None] + np.arange(0, kind, _PIECE), _PIECE
+                inside = np.ones(address.shape, bool)
+            sizes[own] = address.shape[1] * piece
+            near = tiles[own, None] + piece * np.arange(address.shape[1])
+            span, array = range(near[0, 0], near[0, -1] + piece), self._memory.name(address[0, 0])
+            self._shared.names.setdefault(span, f"a tile of {array}")
+            near = swizzled(near, tensor.swizzle if corner else 0)
+            each = party[np.flatnonzero(own).repeat(address.shape[1])]
+            self._move(each, near.ravel(), address.ravel(), inside.ravel(), piece)
+        if barrier is not None:
+            self._barriers.count_a_copy(barrier, sizes)
+
+    def _move(
+        self, party: Party, near: np.ndarray, far: np.ndarray, inside: np.ndarray, size: int
+    ) -> None:
+        """Past the edge of an array, the TMA fetches zeros and stores nothing."""
+        if party.engine is Engine.TMA_IN:
+            self._shared.store(party, near, self._fetch(party, far, inside, size))
+            return
+        data, agent = self._shared.load(party, near, size), self._clocks.agent
+        writer = dataclasses.replace(
+            party, engine=Engine.TMA_WRITE, agent=agent(Engine.TMA_WRITE, party.warp)
+        )
+        if inside.any():
+            self._memory.store(writer[inside], far[inside], data[inside])
+
+    def require_all_awaited(self) -> None:
+        """A program's shared memory goes to the next program as soon as it ends."""
+        threads, clocks = self._threads, self._clocks
+        known = clocks.known.reshape(threads.programs, threads.warps, -1).max(1)
+        for program, agent in np.argwhere(self._started > known)[:1]:
+            is_in = clocks.engines[agent] is Engine.TMA_IN
+            wait = (
+                "`plgpu.barrier_wait` on its barrier" if is_in else "`plgpu.wait_smem_to_gmem(0)`"
+            )
+            raise Fault(
+                f"{threads.program_name(program).capitalize()} may end before its copy does, the "
+                f"one at {clocks.history[self._started[program, agent] - 1].place}. It needs a "
+                f"{wait}."
+            )
