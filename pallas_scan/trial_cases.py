@@ -41,7 +41,7 @@ def _selective(scan: Any, u: Any, b: Any) -> jax.Array:
 
     def step(h: Any, row: Any) -> Any:
         h = h / 2 + row[0][:, None] * row[1][None, :]
-        return h, (h * h).sum(1)
+        return h, (h * row[1][None, :]).sum(1)
 
     return scan(step, jnp.zeros((u.shape[1], b.shape[1]), u.dtype), (u, b))[1]
 
@@ -55,7 +55,7 @@ def scans() -> None:
     """Both passes on ragged shapes: in order, and then in chunks, from checkpoints."""
     for recurrence, config, arrays in (
         (_rectified, None, (_normal(50, 300), _normal(300))),
-        (_selective, Config(chunks=2, ahead=1), (_normal(16, 130), _normal(16, 8))),
+        (_selective, Config(chunks=2), (_normal(16, 130), _normal(16, 8))),
     ):
         ours, plain = (
             jax.jit(functools.partial(_both_passes, recurrence, scan))(*arrays)

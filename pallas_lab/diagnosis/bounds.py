@@ -17,7 +17,8 @@ from pallas_lab.diagnosis.memory import Examination
 
 
 def _with_its_integers(launch: Any) -> Call:
-    call, integers = describe(*launch), {}
+    call = describe(*launch)
+    integers: dict[int, Any] = {}
     for i, (operand, value) in enumerate(zip(call.operands, launch[1], strict=False)):
         if operand.holds_numbers and operand.dtype.kind in "biu":
             integers |= dict(zip([i], prefetch.values([value]) or (), strict=False))

@@ -110,9 +110,7 @@ def _joined(results: Arrays, scale: Array) -> Arrays:
 
 
 def _unrounded(results: Arrays) -> Array:
-    return sum(
-        results[name].astype(jnp.float32) for name in ("out", "remainder") if name in results
-    )
+    return results["out"].astype(jnp.float32) + results.get("remainder", 0)
 
 
 def _launch_queries(plan: Plan, inputs: Arrays) -> Arrays:

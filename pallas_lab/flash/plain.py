@@ -41,6 +41,7 @@ def attend(
         weights = jnp.exp(scores - masks.finite(lax.stop_gradient(scores.max(3, keepdims=True))))
         total = weights.sum(3, keepdims=True)
         mixed = jnp.einsum("bhgk,bkhw->bhgw", weights, v) / jnp.where(total == 0, 1, total)
+        mixed = jnp.where(total == 0, 0, mixed)  # Or a NaN in padding's cotangent would reach `v`.
         return mixed.reshape(batch, heads, width).astype(dtype)
 
     rows = jnp.arange(queries), q.swapaxes(0, 1)

@@ -61,6 +61,7 @@ def test_jaxs_strided_copy_comes_out_wrong(card):
 
 
 @on("T4 H100", full="A100 L4")
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize(
     ("case", "count"),
     [(trial_cases.launches, 1), (trial_cases.scans, 8), (flash_cases.mma_attention_kernels, 3)],

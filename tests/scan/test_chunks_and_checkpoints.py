@@ -132,7 +132,8 @@ def test_gradients_from_checkpoints_on_ragged_shapes(reverse):
 def test_chunks_keep_a_slow_average_of_a_constant(average, rate):
     h, xs = np.full(4, 1000, "float32"), np.full((16384, 4), 1000, "float32")
     last, _ = in_chunks(64)(lambda h, x: (average(h, x, np.float32(rate)), None), h, xs)
-    np.testing.assert_allclose(last, 1000, rtol=2e-6)
+    # A chunk adds up 256 offsets, with a rounding for each. A rounded gain is out by 1e-4 or more.
+    np.testing.assert_allclose(last, 1000, rtol=256 * 2.0**-25)
 
 
 def test_chunks_forget_a_large_state_as_fast_as_lax_scan_does():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from pallas_lab.compilers.emulator.errors import Fault, Unsupported
 from pallas_lab.compilers.emulator.memory import addresses, first
@@ -151,7 +152,7 @@ class Mbarriers:
         self._last_copy[index] = self._clocks.now
         self._count(index, arrivals=0, more_bytes=-size)
 
-    def _count(self, index: np.ndarray, *, arrivals: object, more_bytes: object) -> None:
+    def _count(self, index: np.ndarray, *, arrivals: ArrayLike, more_bytes: ArrayLike) -> None:
         threads, clocks = self._threads, self._clocks
         early = "a barrier is overrun: this arrival may come before its last round was waited for"
         self._forbid(~self._knows(index, 0), index, early, _OVERRUN)

@@ -31,14 +31,15 @@ class _Host:
         return int(word) if word.lstrip("-").isdigit() else self._values.get(word, {})
 
     def _fill_a_map(self, arguments: list[int]) -> None:
-        where, base, kind, rank, sizes, strides, swizzle, box = arguments
+        where, base, kind, rank, sizes_at, strides_at, swizzle, box_at = arguments
         if kind not in _ITEMSIZES:
             raise Unsupported("the emulator lacks copies by the TMA of numbers under 8 bits")
-        lists = (
-            tuple(self._memory[at + 8 * i] for i in range(rank)) for at in (sizes, strides, box)
+        sizes, strides, box = (
+            tuple(self._memory[at + 8 * i] for i in range(rank))
+            for at in (sizes_at, strides_at, box_at)
         )
         buffer, offset = divmod(base - _APART, _APART)
-        self.maps[where] = TensorMap(buffer, offset, _ITEMSIZES[kind], *lists, swizzle)
+        self.maps[where] = TensorMap(buffer, offset, _ITEMSIZES[kind], sizes, strides, box, swizzle)
 
     def execute(self, number: int, line: str) -> None:
         if not (found := re.match(r"\s*(?:(%\d+) = )?(\w+) (.*)", line)):

@@ -52,7 +52,5 @@ class Launch:
     barriers: int = 0  # The most that one program passes.
     arrays: dict[str, Traffic] = dataclasses.field(default_factory=dict, hash=False)
     shared_bytes_loaded: int = 0  # From shared memory into registers, over all threads.
-    copies_in_flight: int = (
-        0  # The most that a program has asked the TMA to fetch, and not awaited.
-    )
+    copies_in_flight: int = 0  # The most that a program has asked the TMA for and not awaited.
     times_empty: int = 0  # How often a program started such a copy with no other on its way.

@@ -106,7 +106,7 @@ class GlobalMemory:
         return int(self._loaded[span].sum() + self._stored[span].sum())
 
     def name(self, address: int) -> str:
-        return f"`{self._names[self._array(np.array(address))]}`"
+        return f"`{self._names[int(self._array(np.array(address)))]}`"
 
     def _array(self, address: np.ndarray) -> np.ndarray:
         return ((address + _APART // 2) // _APART - 1).clip(0, len(self._starts) - 1)

@@ -249,7 +249,8 @@ class _Walk:
         if equation.primitive.name != "get" or inputs[0].operand not in self.starts:
             return None
         call, ref = self.call, self.refs[inputs[0].operand]
-        part = window(ref.block, ref.axes, *touches(equation, inputs), _index, wraps=call.wraps)
+        (touch,) = touches(equation, inputs)
+        part = window(ref.block, ref.axes, touch, _index, wraps=call.wraps)
         if part.axes or not part.is_box:
             return None
         starts = self.starts[inputs[0].operand].reshape(*call.grid, len(ref.shape))

@@ -47,7 +47,7 @@ TWO_SPECS = pl.pallas_call(copy, array(8, 128), in_specs=[pl.BlockSpec()] * 2), 
 MISTAKES = {
     "one more input": stores(lambda x: x[...] + OUTSIDE),
     "astype": stores(lambda x: x[...].astype("int32")),
-    "Print both shapes": stores(lambda x: x[:3]),
+    "Print the `.shape`": stores(lambda x: x[:3]),
     "A kernel returns nothing": tiled(lambda x_ref, o_ref: x_ref[...]),
     "Load from it first": stores(lambda x: x * x),
     "`x_ref[...]`": stores(jnp.tanh),
