@@ -60,6 +60,14 @@ def pallas_module(name: str) -> Any:
     return importlib.import_module(f"jax.experimental.pallas.{name}")
 
 
+def reset_interpreters() -> None:
+    """An error or an interrupt leaves a kernel's memory behind, and then no other can start."""
+    pallas_module("tpu").reset_tpu_interpret_mode_state()
+    home = "jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks"
+    with contextlib.suppress(UnknownJax):  # Most kernels do not need it.
+        _private(home, "reset_gpu_interpret_mode_state")()
+
+
 def import_back_ends() -> None:
     """Importing one adds a setting to the key of JAX's caches, so do it before any tracing.
 

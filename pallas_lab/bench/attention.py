@@ -51,7 +51,8 @@ def contenders(device: Device, *, decoding: bool) -> dict[str, Callable[..., jax
     if device.capability >= AMPERE:
         found["cuDNN"] = functools.partial(_jaxs, implementation="cudnn")
     if device.has_wgmma:
-        found["flash.attention, wgmma"] = functools.partial(_ours, implementation="wgmma")
+        other = "wgmma" if decoding else "mma"  # The one that is not the default.
+        found[f"flash.attention, {other}"] = functools.partial(_ours, implementation=other)
     if device.has_wgmma and not decoding:
         found["JAX's Mosaic GPU kernel"] = _jaxs_hopper_kernel
     return found

@@ -59,10 +59,12 @@ class Run:
         ]
         header = (f"`{launch.name}`", "bytes moved", "bytes needed", "ratio")
         least = total.needed / device.gigabytes_per_second / 1000
+        copies = f" The TMA's copies in flight: up to {launch.copies_in_flight} in a program."
         return (
             f"{display.markdown_table(header, rows)}\n\n"
             f"Bank conflicts: {launch.bank_conflicts:,}. Barriers in a program: "
-            f"{launch.barriers:,}. The bytes needed take at least {number(least)} µs at "
+            f"{launch.barriers:,}.{copies if launch.copies_in_flight else ''} "
+            f"The bytes needed take at least {number(least)} µs at "
             f"{device.gigabytes_per_second:,} GB/s (predicted)."
         )
 

@@ -31,12 +31,13 @@ from pallas_lab.exercises.solutions import solution
 from pallas_lab.launcher import pallas_call
 from pallas_lab.show import display, viewer
 from pallas_scan.children import ChildFailed
-from pallas_scan.compat import UnknownJax, jax_is_unknown, pallas_module, triton_by_default
+from pallas_scan.compat import UnknownJax, jax_is_unknown, reset_interpreters, triton_by_default
 from pallas_scan.plan import DISABLE
 
 __all__ = ["check", "reveal", "todo"]
 
 _DEVICES = {"gpu": "a GPU", "tpu": "a TPU", "T4": "a T4", "H100": "an H100"}
+_UNSEEN = "a missing wait or barrier would not have shown"
 
 
 class _NotAttempted(Exception):
@@ -146,6 +147,11 @@ def _why_endless(call: Call) -> str | None:
         return None
     lines = (readers_line(f.file_name, f.line_num) for f in wait.source_info.traceback.frames)
     where = next((f"On {line}, it" for line in lines if line), "It")
+    if wait.primitive.name == "barrier_wait":
+        return (
+            f"{where} waits at a barrier that gets too few arrivals, so it would never end. Each "
+            "`barrier_wait` needs `num_arrivals` more copies or calls of `barrier_arrive`."
+        )
     return (
         f"{where} waits for a copy that was not started, so it would never end. Each `wait()` "
         "needs an earlier `start()` with the same semaphore."
@@ -165,11 +171,14 @@ def _run(
     exercise: Exercise, f: Callable[..., Any], args: tuple[Any, ...], call: Call
 ) -> tuple[str, Any]:
     """What is wrong with the result, and the program to blame."""
+    reset_interpreters()
     try:
         with display.errors_shown_once():
             result = jax.block_until_ready(f(*args))
     except Exception as error:
-        pallas_module("tpu").reset_tpu_interpret_mode_state()  # For the next attempt.
+        reset_interpreters()  # For the reader's next cell.
+        if "KeyboardInterrupt" in str(error):  # It came inside an interpreter's callback.
+            raise KeyboardInterrupt from None
         return explain(error, f, otherwise=""), None
     expected = exercise.expected(*args)
     dtype = next((a.dtype for a in args if hasattr(a, "dtype")), expected.dtype)
@@ -302,7 +311,11 @@ def _judge(name: str, exercise: Exercise, f: Callable[..., Any]) -> Verdict:
                 return Verdict("failed", f"**Exercise {name}: not yet.** {wrong}")
             passes.append(f"Emulated for the {exercise.emulated_on}, it is right and has no race.")
         except (Unsupported, ChildFailed) as reason:
-            passes.append(f"It could not be emulated: {summary(reason)}")
+            passes.append(f"It could not be emulated, so {_UNSEEN}: {summary(reason)}")
+    elif exercise.emulated_on:
+        passes.append(
+            f"It was not emulated, so {_UNSEEN}. For that, run `lab.install_compilers()`."
+        )
     return Verdict("passed", "\n\n".join(passes))
 
 

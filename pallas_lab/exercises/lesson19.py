@@ -54,6 +54,7 @@ def _has_one_pipeline(call: Call) -> str | None:
 _on_hopper = partial(
     Exercise,
     targets=("H100",),
+    emulated_on="H100",
     dtype="float32",
     one_launch=True,
     assumes={"TILE": TILE, "DEPTH": DEPTH},

@@ -28,7 +28,7 @@ def _cases(*sizes: tuple[int, int, int]) -> Callable[[], list[tuple[Any, ...]]]:
 
 
 def _stores_safely(call: Call) -> str | None:
-    """No interpreter sees these mistakes, so look at the order of the kernel's operations."""
+    """The order of the kernel's operations shows these mistakes, even with no emulator."""
     if "copy_smem_to_gmem" not in call.primitives:
         return "The values are right, but they should go out with `plgpu.copy_smem_to_gmem`."
     needs_fence, group_is_open, groups_running = False, False, 0
@@ -76,6 +76,7 @@ _on_hopper = partial(
     Exercise,
     expected=exact_product,
     targets=("H100",),
+    emulated_on="H100",
     dtype="float32",
     one_launch=True,
     partly_checked=True,

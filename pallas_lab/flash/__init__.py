@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_lab.flash import arguments, passes, plain, shards
+from pallas_lab.flash.cores import BLOCK
 from pallas_lab.flash.mma import Mma
 from pallas_lab.flash.wgmma import Wgmma
 from pallas_scan.backends import BACKENDS
@@ -49,6 +50,16 @@ def _why_not_native(implementation: str, device: Device, dtype: Any) -> str | No
     return BACKENDS["mosaic_gpu"].why_not_native(device, family)
 
 
+def _default(query: Array, device: Device) -> str:
+    """`wgmma` for whole blocks of queries. Fewer are bound by memory, and `mma` pads them less."""
+    if not device.has_wgmma or query.shape[-3] < BLOCK or _why_no_kernel(query):
+        return "mma"
+    reason = _why_not_native("wgmma", device, query.dtype)
+    if reason and not _why_not_native("mma", device, query.dtype):
+        warn_once(f"flash.attention is using its `mma` kernels in place of `wgmma`: {reason}.")
+    return "mma" if reason else "wgmma"
+
+
 def _choose(implementation: Any, interpret: Any, query: Array, device: Device) -> tuple[str, bool]:
     """The implementation that runs, and whether it is interpreted."""
     if implementation not in (None, *_CORES, "xla"):
@@ -59,8 +70,8 @@ def _choose(implementation: Any, interpret: Any, query: Array, device: Device) -
         raise TypeError(f"interpret must be True, False or None, got {interpret!r}.")
     if implementation == "xla":
         return "xla", False
-    name, on_a_cpu = implementation or "mma", device.kind == "cpu"
-    reason = _why_no_kernel(query)
+    name = implementation or ("mma" if interpret else _default(query, device))
+    reason, on_a_cpu = _why_no_kernel(query), device.kind == "cpu"
     interpreted = interpret or (interpret is None and on_a_cpu and implementation is not None)
     if not interpreted:
         reason = reason or _why_not_native(name, device, query.dtype)
@@ -107,8 +118,9 @@ def attention(
             and what they hold reaches no result.
         segment_ids: Integers, (batch, length). A position sees only its own segment.
         implementation: "mma" for the tensor cores of a T4 or newer, "wgmma" for Hopper's, or
-            "xla". A named one runs or says why not, and a CPU interprets it. None is "mma" where
-            that is native, and else "xla", with one warning on an accelerator.
+            "xla". A named one runs or says why not, and a CPU interprets it. None is "wgmma" on
+            Hopper from 64 queries on, and else "mma". Where neither is native it is "xla", with
+            one warning on an accelerator.
         interpret: True interprets a kernel on any device, and False insists on a native one.
     """
     arguments.check_arrays(query, key, value)

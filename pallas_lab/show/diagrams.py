@@ -313,48 +313,68 @@ def _back_to_back(start: float, gap: float, count: int = 3) -> list[float]:
     return [start + gap * k for k in range(count)]
 
 
+def _consumers(*starts: float) -> dict[str, dict[str, list[float]]]:
+    """Two warpgroups, which from each start take three steps and then store."""
+    steps = [step for start in starts for step in _back_to_back(start, 0.8)]
+    actions = {"step": steps, "store": [start + 2.4 for start in starts]}
+    return {"consumer 0": actions, "consumer 1": actions}
+
+
 # For each rung of lesson 21: its title, and when each part of a core starts on each step or tile.
-_HOPPER_RUNGS = {
+_HOPPER_RUNGS: dict[int, tuple[str, dict[str, dict[str, list[float]]]]] = {
     1: (
         "Each part waits for the one before",
-        {"copy": _back_to_back(0, 2.2), "load": _back_to_back(0.8, 2.2)},
-        _back_to_back(1.4, 2.2),
+        {
+            "TMA": {"copy": _back_to_back(0, 2.2)},
+            "threads": {"load": _back_to_back(0.8, 2.2)},
+            "tensor cores": {"step": _back_to_back(1.4, 2.2)},
+        },
     ),
     2: (
         "The copies run ahead",
-        {"copy": _back_to_back(0, 0.8), "load": _back_to_back(0.8, 1.4)},
-        _back_to_back(1.4, 1.4),
+        {
+            "TMA": {"copy": _back_to_back(0, 0.8)},
+            "threads": {"load": _back_to_back(0.8, 1.4)},
+            "tensor cores": {"step": _back_to_back(1.4, 1.4)},
+        },
     ),
     3: (
         "Nothing passes through registers",
-        {"copy": _back_to_back(0, 0.8)},
-        _back_to_back(0.8, 0.8),
+        {
+            "TMA": {"copy": _back_to_back(0, 0.8)},
+            "threads": {},
+            "tensor cores": {"step": _back_to_back(0.8, 0.8)},
+        },
     ),
     4: (
         "Two programs, one after the other",
-        {"copy": _back_to_back(0, 0.8) + _back_to_back(4.2, 0.8), "store": [3.2, 7.4]},
-        _back_to_back(0.8, 0.8) + _back_to_back(5, 0.8),
+        {
+            "producer": {"copy": _back_to_back(0, 0.8) + _back_to_back(4.2, 0.8)},
+            **_consumers(0.8, 5),
+        },
     ),
     5: (
         "One program takes both tiles, and its producer runs on",
-        {"copy": _back_to_back(0, 0.8, 6), "store": [3.2, 6.2]},
-        _back_to_back(0.8, 0.8) + _back_to_back(3.8, 0.8),
+        {
+            "producer": {"copy": _back_to_back(0, 0.8, 6)},
+            **_consumers(0.8, 3.8),
+        },
     ),
 }
 
 
 def hopper_timeline(rung: int) -> None:
-    """What the TMA, the threads and the tensor cores of one core do, on a rung of lesson 21."""
-    title, others, products = _HOPPER_RUNGS[rung]
+    """What each part of one core does, or each of its warpgroups, on a rung of lesson 21."""
+    title, parts = _HOPPER_RUNGS[rung]
     figure, (axes,) = _sheets(2, f"Rung {rung}. {title}")
-    for y, part in ((7.4, "TMA"), (4.7, "threads"), (2, "tensor cores")):
+    looks = {"copy": (0.8, SKY), "load": (0.6, ORANGE), "step": (0.8, PINK), "store": (0.6, GREEN)}
+    for y, (part, actions) in zip((7.4, 4.7, 2), parts.items(), strict=True):
         _text(axes, 0, y + 1.1, part, ha="left", style="italic")
-    looks = {"copy": (7.4, 0.8, SKY), "load": (4.7, 0.6, ORANGE), "store": (4.7, 0.6, GREEN)}
-    for action, starts in (others | {"step": products}).items():
-        y, length, hue = looks.get(action, (2, 0.8, PINK))
-        for k, start in enumerate(starts):
-            label = action if action == "store" else f"{action} {k % 3}"
-            _box(axes, 1.4 + start, y, length, 2.2, label, hue)
+        for action, starts in actions.items():
+            length, hue = looks[action]
+            for k, start in enumerate(starts):
+                label = action if action == "store" else f"{action} {k % 3}"
+                _box(axes, 1.4 + start, y, length, 2.2, label, hue)
     _arrow(axes, (1.4, 1.3), (9.6, 1.3))
     _text(axes, 5.5, 0.3, "time (a sketch, not to scale)")
     display.show(display.picture(figure, f"Diagram: rung {rung}. {title}"))

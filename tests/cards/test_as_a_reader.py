@@ -8,6 +8,7 @@ from jax.experimental import pallas as pl
 import pallas_lab as lab
 from pallas_lab.compilers import jobs
 from tests.cards.building import on
+from tests.lab.exercises.pasting import paste, revealed
 
 
 @pytest.fixture(autouse=True)
@@ -54,3 +55,39 @@ def test_a_function_that_jax_has_wrapped_reaches_the_compilers(wrapped):
         f.defvjp(lambda x: (f(x), None), lambda _, g: (2 * g,))
     x = np.arange(128, dtype="float32")
     np.testing.assert_array_equal(lab.emulate("T4", f, x).result, 2 * x)
+
+
+NEVER_WAITS = """
+def storing_kernel(a_ref, b_ref, out_ref, tile, a_tiles, b_tiles, landed):
+    def accumulate(total_ref):
+        @pl.loop(0, b_ref.shape[0] // DEPTH)
+        def _(k):
+            start_copies(k, a_ref, b_ref, a_tiles, b_tiles, landed)
+            plgpu.wgmma(total_ref, a_tiles.at[k % SLOTS], b_tiles.at[k % SLOTS])
+            plgpu.barrier_wait(landed.at[k % SLOTS])
+
+        return total_ref[...]
+
+    tile[...] = pl.run_scoped(accumulate, plgpu.ACC((TILE, TILE), jnp.float32))
+    plgpu.commit_smem()
+    plgpu.copy_smem_to_gmem(tile, out_ref)
+    plgpu.wait_smem_to_gmem(0)
+"""
+
+
+@on("H100")
+def test_an_answer_that_multiplies_before_it_waits_does_not_pass():
+    verdict = paste("21b", NEVER_WAITS)
+    assert verdict.status == "failed" and "before the wait for the copy" in verdict.message
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=on("H100" if name in ("19b", "21a") else "", "H100"))
+        for name in ("19a", "19b", "19c", "21a", "21b", "21c")
+    ],
+)
+def test_a_solution_for_hopper_is_emulated(name):
+    verdict = paste(name, revealed(name))
+    assert verdict.status == "passed" and "it is right and has no race" in verdict.message, verdict

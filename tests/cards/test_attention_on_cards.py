@@ -41,14 +41,15 @@ def compile_both_passes(card, length, width, *, packed=False, **options):
     ],
 )
 def test_no_kernel_spills(card, width, packed):
-    for code in compile_both_passes(card, 4000, width, packed=packed, is_causal=True).kernels:
+    options = {"packed": packed, "is_causal": True, "implementation": "mma"}
+    for code in compile_both_passes(card, 4000, width, **options).kernels:
         assert any("HMMA" in name for name in code.instructions) and not code.spilled_bytes
 
 
 @on("H100")
 @pytest.mark.parametrize(("width", "packed"), [(64, True), (128, False), (256, False)])
-def test_the_wgmma_kernels_compile(card, width, packed):
-    compiled = compile_both_passes(card, 4000, width, packed=packed, implementation="wgmma")
+def test_hoppers_default_is_wgmma(card, width, packed):
+    compiled = compile_both_passes(card, 4000, width, packed=packed)
     for code in compiled.kernels:
         assert any("HGMMA" in name for name in code.instructions) and "UTMALDG" in code.instructions
         assert width > 128 or not code.spilled_bytes
@@ -76,6 +77,19 @@ def test_values_and_gradients_with_no_race_or_bank_conflict(card, name):
     with emulate(card) as launches:
         cases.check(name, "float16" if card == "T4" else "bfloat16")
     assert [launch.bank_conflicts for launch in launches] == [0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=on("H100" if name in cases.EMULATED[:4] else "", "H100"))
+        for name in cases.CASES
+    ],
+)
+def test_wgmmas_values_and_gradients_with_no_race(card, name):
+    with emulate(card) as launches:
+        cases.check(name, "float16", implementation="wgmma")
+    assert [launch.copies_in_flight > 0 for launch in launches] == [True] * 3
 
 
 def normal(*shape):
@@ -132,6 +146,7 @@ def test_decoding_reads_the_filled_part_once_for_a_group_and_fills_the_card(card
     [
         pytest.param("float16", 64, marks=on("T4")),
         pytest.param("bfloat16", 3, marks=on("A100")),
+        pytest.param("bfloat16", 64, marks=on("H100")),
     ],
 )
 def test_gradients_when_the_values_share_an_offset(card, dtype, queries):

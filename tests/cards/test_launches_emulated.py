@@ -72,6 +72,13 @@ def test_each_trial_passes_on_a_card_that_works(card, case, count):
     assert len(launches) == count
 
 
+@on("H100")
+def test_the_trial_of_wgmma_passes_on_a_card_that_works(card):
+    with emulate(card) as launches:
+        flash_cases.wgmma_attention_kernels()
+    assert [launch.copies_in_flight > 0 for launch in launches] == [True] * 3
+
+
 ROW, ROWS = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((128,), (4, 128)))
 EACH_ROW = pl.BlockSpec((None, 128), lambda i: (i, 0))
 

@@ -125,7 +125,7 @@ def test_emulate_as_a_reader_calls_it(card, monkeypatch):
     assert run.launches[0].bank_conflicts, "Each column's load should queue"
     unsafe = functools.partial(transposes, unsafe_no_auto_barriers=True)
     _require_refused(Fault, r"`tile_ref`.*no barrier between", "T4", unsafe, X)
-    _require_refused(Unsupported, "TMA", "H100", pipelined, X)
+    assert lab.emulate("H100", pipelined, X).launches[0].copies_in_flight > 1
     six = lab.pallas_call(lambda x, out: out.set(x[...]), jax.ShapeDtypeStruct((6,), X.dtype))
     _require_refused(Unsupported, "would be interpreted", "T4", six, X[0, 0, :6])
 

@@ -199,6 +199,8 @@ def calculate(op: str, modifiers: Sequence[str], kind: str, raws: list[np.ndarra
     """The result of one of `OPS`."""
     if is_float(kind) and op in _FLOATING:
         return _floating(op, modifiers, kind, raws)
+    if "relu" in modifiers and op in ("min", "max") and kind == "s32":
+        return bits(np.maximum(_INTEGER[op](*(_whole(raw, kind) for raw in raws)), 0), kind)
     if is_float(kind) or {"cc", "sat", "relu"} & set(modifiers):
         raise Unsupported(f"this form of {op}")
     if op in ("mul", "mad"):

@@ -31,7 +31,8 @@ class Instruction:
         """Its line of Python where the compiler has kept that, and else its own text."""
         file, number = self.source
         line = "" if _LIBRARY.search(file) else linecache.getline(file, number).strip()
-        return f"line {number}, `{line}`" if line else f"`{self.text}`"
+        ptx = self.text if len(self.text) <= 80 else ".".join((self.op, *self.modifiers))
+        return f"line {number}, `{line}`" if line else f"`{ptx}`"
 
     @functools.cached_property
     def types(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""Whether each wait of a TPU kernel has a copy to wait for. If not, the kernel never ends.
+"""Whether each wait at a TPU's semaphore or a GPU's barrier is answered. If not, it never ends.
 
 This steps through the integer arithmetic in Python, so it suits only small kernels.
 """
@@ -8,10 +8,11 @@ from __future__ import annotations
 import collections
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.experimental import pallas as pl
 
 from pallas_lab.diagnosis.analysis.launches import Call, CannotTell, cpu
 from pallas_lab.diagnosis.analysis.tracing import is_plain_jax
@@ -19,6 +20,7 @@ from pallas_scan import jaxprs
 from pallas_scan.compat import scan_inputs
 
 MAX_TURNS = 1000
+_AT_A_BARRIER = ("barrier_wait", "barrier_arrive", "copy_gmem_to_smem")
 
 
 class _Unknown:
@@ -29,16 +31,74 @@ class _Stuck(Exception):
     pass
 
 
+def _is_a_barrier(aval: Any) -> bool:
+    return hasattr(getattr(aval, "dtype", None), "num_arrivals")
+
+
 def _known(value: Any) -> Any:
     if isinstance(value, _Unknown):
         raise CannotTell("its copies depend on data")
     return value
 
 
+class _Visit(NamedTuple):
+    """An arrival at a barrier, or a wait there."""
+
+    barrier: tuple[Any, ...]
+    arrivals: int  # In each round.
+    equation: Any
+
+
+def _take_turns(warpgroups: list[collections.deque[_Visit]]) -> None:
+    """Let each go as far as it can, until all are done. A warpgroup's nth wait needs n rounds."""
+    arrived: collections.Counter[Any] = collections.Counter()
+    waited: collections.Counter[Any] = collections.Counter()
+
+    def goes_on(number: int, visit: _Visit) -> bool:
+        if visit.equation.primitive.name != "barrier_wait":
+            arrived[visit.barrier] += 1
+        elif arrived[visit.barrier] // visit.arrivals > waited[number, visit.barrier]:
+            waited[number, visit.barrier] += 1
+        else:
+            return False
+        return True
+
+    while left := sum(map(len, warpgroups)):
+        for number, visits in enumerate(warpgroups):
+            while visits and goes_on(number, visits[0]):
+                visits.popleft()
+        if sum(map(len, warpgroups)) == left:
+            raise _Stuck(next(filter(None, warpgroups))[0].equation)
+
+
 class _Run:
     def __init__(self, call: Call) -> None:
         self.call, self.ids = call, np.zeros(len(call.grid), np.int32)
         self.on_their_way: collections.Counter[Any] = collections.Counter()  # Elements in flight.
+        self.visits: collections.deque[_Visit] = collections.deque()
+        # A program's warpgroups share the Refs of a scope, which are new each time that it opens.
+        self.scoped: dict[Any, _Unknown] = collections.defaultdict(_Unknown)
+        self.opened: collections.Counter[Any] = collections.Counter()
+
+    def warpgroup(self, ids: np.ndarray, refs: list[_Unknown]) -> collections.deque[_Visit]:
+        """Follow one to its end, as if no barrier held it up."""
+        self.ids, self.visits, self.opened = ids, collections.deque(), collections.Counter()
+        self.jaxpr(self.call.body, refs)
+        return self.visits
+
+    def visit(self, equation: Any, inputs: list[Any], at: int) -> None:
+        """The barrier is input `at`, and its index comes last."""
+        params = equation.params
+        tree = params.get("barrier_transforms_treedef", params.get("transforms_treedef"))
+        is_special = params.get("has_user_predicate") or params.get("collective_axes")
+        if equation.primitive.name not in _AT_A_BARRIER or is_special:
+            raise CannotTell("it has another use for a barrier")
+        steps = tree.unflatten(inputs[len(inputs) - tree.num_leaves :]) if tree else ()
+        index = steps[0].indices if steps else (0,)
+        if len(steps) > 1 or any(isinstance(i, pl.Slice) for i in index):
+            raise CannotTell("it takes a slice of its barriers")
+        barrier = (inputs[at], *(int(_known(i)) for i in index))
+        self.visits.append(_Visit(barrier, equation.invars[at].aval.dtype.num_arrivals, equation))
 
     def jaxpr(self, closed: Any, args: Sequence[Any]) -> list[Any]:
         jaxpr, _ = jaxprs.opened(closed)
@@ -61,6 +121,9 @@ class _Run:
         unknown = [_Unknown() for _ in equation.outvars]
         if name in ("dma_start", "dma_wait"):
             self.copy(equation, inputs)
+        elif name == "axis_index" and isinstance(params["axis_name"], str):
+            axis = self.call.axes.get(params["axis_name"])
+            return unknown if axis is None else [np.int32(self.ids[axis])]
         elif name in ("program_id", "num_programs"):
             numbers = self.ids if name == "program_id" else self.call.grid
             return [np.int32(numbers[self.call.axes[params["axis"]]])]
@@ -81,26 +144,28 @@ class _Run:
                 carry = self.jaxpr(params["body_jaxpr"], inputs[a:b] + carry)
             raise CannotTell("one of its loops does not seem to end")
         elif name == "run_scoped":
-            return self.jaxpr(
-                params["jaxpr"], inputs + [_Unknown() for _ in params["jaxpr"].invars]
-            )
+            self.opened.update(own := params["jaxpr"].invars)
+            refs = [self.scoped[ref, self.opened[ref]] for ref in own]
+            return self.jaxpr(params["jaxpr"], inputs + refs)
         elif name in jaxprs.CALLS:
             return self.jaxpr(jaxprs.called(equation)[0], inputs)
+        elif barriers := [i for i, v in enumerate(equation.invars) if _is_a_barrier(v.aval)]:
+            self.visit(equation, inputs, barriers[0])
         elif is_plain_jax(equation) and not (equation.effects or _Unknown in map(type, inputs)):
             return jaxprs.bind(equation, inputs)
         return unknown
 
 
 def endless_wait(call: Call) -> Any:
-    """The first wait for a copy that was not started, or None if none is certain."""
-    if not any(equation.primitive.name == "dma_wait" for equation in jaxprs.equations(call.body)):
+    """The first wait that nothing answers, or None if none is certain."""
+    if not call.primitives & {"dma_wait", "barrier_wait"}:
         return None
     try:
         run, refs = _Run(call), [_Unknown() for _ in call.body.invars]
         with jax.default_device(cpu()):
-            for ids in call.programs:
-                run.ids = ids
-                run.jaxpr(call.body, refs)
+            for first in range(0, len(call.programs), call.threads):
+                team = call.programs[first : first + call.threads]
+                _take_turns([run.warpgroup(ids, refs) for ids in team])
     except _Stuck as stuck:
         return stuck.args[0]
     except CannotTell:

@@ -286,6 +286,7 @@ def _signed(n):
         ("shr.s32 %r2, %r1, 5", lambda n: n >> 5),
         ("shr.u32 %r2, %r1, 5", lambda n: n % 2**32 >> 5),
         ("shl.b32 %r2, %r1, 33", lambda n: 0),
+        ("min.relu.s32 %r2, %r1, 9", lambda n: max(min(n, 9), 0)),
         ("min.u32 %r2, %r1, 9", lambda n: min(n % 2**32, 9)),
         ("bfe.u32 %r2, %r1, 4, 9", lambda n: n >> 4 & 511),
         ("bfi.b32 %r2, 5, %r1, 8, 4", lambda n: n & ~0xF00 | 0x500),

@@ -156,6 +156,8 @@ SLIPS = [
     ("21a", "number % (n // TILE)", "0", "column 128"),
     ("21b", "plgpu.commit_smem()", "pass", "read the tile too soon"),
     ("21b", "plgpu.wait_smem_to_gmem(0)", "pass", "may end before its copy"),
+    ("21b", "    tile[...] =", "    plgpu.barrier_wait(ring[2].at[1])\n    tile[...] =", r"line 2, `plgpu.barrier_wait.*would never end"),
+    ("21c", "buffers(SLOTS)", "[*buffers(SLOTS)[:2], plgpu.Barrier(num_arrivals=3, num_barriers=SLOTS)]", "too few arrivals"),
     ("21c", "quarter * part", "0", "row 0, column 0"),
     ("22a", " + 0.01 * total * total", "", "cross-entropy alone"),
     ("22b", "0.02", "0.01", "factor of 2"),
@@ -406,3 +408,8 @@ def test_the_lesson_sets_each_exercise_with_hints_and_a_stub(path):
         assert f"### {name}." in texts[at - 1] and texts[at - 1].count("<details>") >= 2
         assert texts[at - 1][texts[at - 1].index(f"### {name}.") :].splitlines()[0] in SOLUTIONS
         assert "not attempted" in json.dumps(cells[at]["outputs"])
+
+
+def test_a_pass_says_what_only_the_emulator_would_have_shown(monkeypatch):
+    monkeypatch.setenv("PALLAS_LAB_COMPILERS", "")
+    assert "a missing wait or barrier would not have shown" in paste("21b", revealed("21b")).message

@@ -151,11 +151,12 @@ def test_where_no_kernel_is_native_xla_runs_with_one_warning(simulate, key, dtyp
 
 
 @needs_mma
-def test_wgmma_is_for_hopper_and_only_by_name(simulate):
+def test_wgmma_is_hoppers_default_except_to_decode(simulate):
     arrays, named = [shaped(1, 64, 1, 64)] * 3, functools.partial(KERNELS, implementation="wgmma")
-    for f, expected in ((flash.attention, False), (named, True)):
-        simulate("H100")
-        assert ("wgmma" in str(jax.make_jaxpr(f)(*arrays)).replace("WGMMA", "")) == expected
+    for card, queries, expected in (("H100", 64, True), ("H100", 1, False), ("A100", 64, False)):
+        simulate(card)
+        traced = jax.make_jaxpr(flash.attention)(shaped(1, queries, 1, 64), *arrays[1:])
+        assert ("wgmma" in str(traced).replace("WGMMA", "")) == expected
     simulate("A100")
     with pytest.raises(ValueError, match="only Hopper has"):
         jax.eval_shape(functools.partial(named), *arrays)
