@@ -1,54 +1,45 @@
-"""The reader's instruments: everything that the lessons use but do not teach."""
+"""The reader's instruments: everything that the lessons use but do not teach.
 
-from pallas_lab import devices, results, tensor_cores
-from pallas_lab.compilers import emulation, if_compiled
-from pallas_lab.compilers.emulation import Fault, emulate
-from pallas_lab.compilers.install import install_compilers
-from pallas_lab.compilers.reports import compile_reports
-from pallas_lab.devices import current_device, lower_for
-from pallas_lab.diagnosis import diagnose
-from pallas_lab.exercises import check, data_parallel, learning, reveal, todo
-from pallas_lab.launcher import pallas_call
-from pallas_lab.measure import profiles
-from pallas_lab.measure.reference import gradient_example, indrnn_reference
-from pallas_lab.measure.timing import race
-from pallas_lab.measure.tuning import autotune, tune
-from pallas_lab.show import diagrams, layouts, plots
-from pallas_lab.show.display import expect_error, show_source, show_table
-from pallas_lab.show.viewer import show_blocks
-from pallas_lab.tensor_cores import mma
+Each is imported when it is first used, so that a model can take `flash` without the rest.
+"""
 
-__all__ = [
-    "Fault",
-    "autotune",
-    "check",
-    "compile_reports",
-    "current_device",
-    "data_parallel",
-    "devices",
-    "diagnose",
-    "diagrams",
-    "emulate",
-    "emulation",
-    "expect_error",
-    "gradient_example",
-    "if_compiled",
-    "indrnn_reference",
-    "install_compilers",
-    "layouts",
-    "learning",
-    "lower_for",
-    "mma",
-    "pallas_call",
-    "plots",
-    "profiles",
-    "race",
-    "results",
-    "reveal",
-    "show_blocks",
-    "show_source",
-    "show_table",
-    "tensor_cores",
-    "todo",
-    "tune",
-]
+import importlib
+from typing import Any
+
+from pallas_scan.compat import import_back_ends
+
+import_back_ends()
+
+_HOMES = {
+    "compilers": ["emulation", "if_compiled"],
+    "compilers.emulation": ["Fault", "emulate"],
+    "compilers.install": ["install_compilers"],
+    "compilers.reports": ["compile_reports"],
+    "devices": ["current_device", "lower_for"],
+    "diagnosis": ["diagnose"],
+    "exercises": ["check", "data_parallel", "learning", "reveal", "todo"],
+    "launcher": ["pallas_call"],
+    "measure": ["profiles"],
+    "measure.reference": ["gradient_example", "indrnn_reference"],
+    "measure.timing": ["race"],
+    "measure.tuning": ["autotune", "tune"],
+    "show": ["diagrams", "layouts", "plots"],
+    "show.display": ["expect_error", "show_source", "show_table"],
+    "show.viewer": ["show_blocks"],
+    "tensor_cores": ["mma"],
+}
+_MODULES = {name: f"{__name__}.{home}" for home, names in _HOMES.items() for name in names}
+__all__ = ["devices", "flash", "results", "tensor_cores"]
+__all__ += _MODULES
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in _MODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    return getattr(__import__(_MODULES[name], fromlist=[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -24,10 +24,6 @@ __all__ = ["current_device", "lower_for", "simulate"]
 
 Choice = TypeVar("Choice")
 
-# Mosaic GPU may be missing or too new. Whatever needs it then says so itself.
-with contextlib.suppress(ImportError, compat.UnknownJax):
-    compat.teach_interpreters()
-
 
 @dataclasses.dataclass(frozen=True)
 class CurrentDevice:
@@ -151,8 +147,12 @@ def _explain_a_fall_back_to_the_cpu() -> None:
 def current_device() -> CurrentDevice:
     """The device that JAX uses by default.
 
-    If another process holds the accelerator, this says what to do.
+    If another process holds the accelerator, this says what to do. A lesson asks this in order to
+    choose an interpreter, so it also adds the operations that JAX's GPU interpreter lacks.
     """
+    # Mosaic GPU may be missing or too new. Whatever needs it then says so itself.
+    with contextlib.suppress(ImportError, compat.UnknownJax):
+        compat.teach_interpreters()
     try:
         device = hardware.device_for()
     except RuntimeError as error:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_scan.compat import pallas_module
+from pallas_scan.compat import pallas_module, teach_interpreters
 from pallas_scan.hardware import AMPERE, device_for
 
 __all__ = ["layout", "load", "mma"]
@@ -52,6 +52,28 @@ def store(ref: Any, value: jax.Array) -> None:
         plgpu.store(ref, value, optimized=False)
     else:
         ref[...] = value
+
+
+def gather(ref: Any, places: jax.Array, layout: Any) -> jax.Array:
+    """`ref[places]`, which Mosaic GPU lacks: each thread loads its own elements of a flat Ref."""
+    from jax.experimental.mosaic.gpu import c as constant
+    from jaxlib.mlir import ir
+    from jaxlib.mlir.dialects import arith, llvm, memref
+
+    def load_each(_: Any, ref: Any, places: Any) -> Any:
+        i32, registers = ir.IntegerType.get_signless(32), places.registers.copy()
+        for n, vector in enumerate(places.registers.flat):
+            loaded = llvm.mlir_undef(ir.VectorType.get(vector.type.shape, ref.type.element_type))
+            for i in (constant(i, i32) for i in range(vector.type.shape[0])):
+                place = arith.index_cast(ir.IndexType.get(), llvm.extractelement(vector, i))
+                loaded = llvm.insertelement(loaded, memref.load(ref, [place]), i)
+            registers.flat[n] = loaded
+        return type(places)(_registers=registers, _layout=places.layout, _is_signed=None)
+
+    plgpu = pallas_module("mosaic_gpu")
+    only_read = plgpu.RefType(**({"write": False} if hasattr(plgpu.RefType, "write") else {}))
+    result, given = plgpu.ShapeDtypeStruct(places.shape, ref.dtype, layout), (only_read, layout)
+    return plgpu.inline_mgpu(arg_types=given, return_type=result)(load_each)(ref, places)
 
 
 def as_left(total: jax.Array) -> jax.Array:
@@ -119,6 +141,8 @@ def mma(total: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
         )
     if not hasattr(plgpu, "mma"):
         return total + jnp.dot(a, b, preferred_element_type=total.dtype)
+    if card.kind != "gpu":
+        teach_interpreters()
     if card.kind != "gpu" or card.capability >= AMPERE:
         return plgpu.mma(total, a, b)
     if (total.dtype, a.dtype, b.dtype) != (jnp.float32, jnp.float16, jnp.float16):

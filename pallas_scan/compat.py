@@ -79,7 +79,6 @@ def import_back_ends() -> None:
             pallas_module(name)
 
 
-@functools.cache
 def _interpret_as_a_read(load: Any) -> None:
     """`plgpu.load` is `ref[...]` with a layout, which the interpreter knows from JAX 0.11.2."""
     get = importlib.import_module("jax._src.state.primitives").get_p
@@ -107,6 +106,7 @@ def _interpret_as_a_read(load: Any) -> None:
     module.JaxprInterpreter.interpret = interpret
 
 
+@functools.cache
 def teach_interpreters() -> None:
     """Make public what JAX 0.10 keeps private, and add the operations that an interpreter lacks."""
     plgpu, home = pallas_module("mosaic_gpu"), "jax._src.pallas.mosaic_gpu.interpret.params"

@@ -1,7 +1,8 @@
 """Flash attention on the tensor cores, from the T4 on. Lesson 20 explains the idea.
 
 `kernels.py` has the mathematics and `masks.py` what it skips, for the tensor cores of `mma.py` and
-of `wgmma.py` alike. `passes.py` launches them, and `plain.py` is for where they cannot run.
+of `wgmma.py` alike. `passes.py` launches them on `rows.py`'s arrays, and `plain.py` is for
+where they cannot run.
 """
 
 from __future__ import annotations
@@ -9,9 +10,10 @@ from __future__ import annotations
 from typing import Any, Literal
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from pallas_lab.flash import arguments, passes, plain, shards
+from pallas_lab.flash import arguments, masks, passes, plain, shards
 from pallas_lab.flash.cores import BLOCK
 from pallas_lab.flash.mma import Mma
 from pallas_lab.flash.wgmma import Wgmma
@@ -27,7 +29,11 @@ _CORES = {"mma": Mma, "wgmma": Wgmma}
 _PROGRAMS_PER_CORE = 2  # A core's registers hold two programs of these kernels.
 
 
-def _why_no_kernel(query: Array) -> str | None:
+def _why_no_kernel(query: Array, given: dict[str, Array]) -> str | None:
+    if "bias" in given:
+        return "the kernels take no bias"
+    if "mask" in given:
+        return f"the kernels take a mask of (batch, 1, 1, keys), and this is {given['mask'].shape}"
     if query.dtype not in (jnp.float16, jnp.bfloat16):
         return f"the kernels take float16 or bfloat16, and query is {query.dtype}"
     if query.shape[-1] > MAX_WIDTH:
@@ -52,7 +58,7 @@ def _why_not_native(implementation: str, device: Device, dtype: Any) -> str | No
 
 def _default(query: Array, device: Device) -> str:
     """`wgmma` for whole blocks of queries. Fewer are bound by memory, and `mma` pads them less."""
-    if not device.has_wgmma or query.shape[-3] < BLOCK or _why_no_kernel(query):
+    if not device.has_wgmma or query.shape[-3] < BLOCK:
         return "mma"
     reason = _why_not_native("wgmma", device, query.dtype)
     if reason and not _why_not_native("mma", device, query.dtype):
@@ -60,7 +66,9 @@ def _default(query: Array, device: Device) -> str:
     return "mma" if reason else "wgmma"
 
 
-def _choose(implementation: Any, interpret: Any, query: Array, device: Device) -> tuple[str, bool]:
+def _choose(
+    implementation: Any, interpret: Any, query: Array, given: dict[str, Array], device: Device
+) -> tuple[str, bool]:
     """The implementation that runs, and whether it is interpreted."""
     if implementation not in (None, *_CORES, "xla"):
         raise ValueError(
@@ -70,8 +78,8 @@ def _choose(implementation: Any, interpret: Any, query: Array, device: Device) -
         raise TypeError(f"interpret must be True, False or None, got {interpret!r}.")
     if implementation == "xla":
         return "xla", False
-    name = implementation or ("mma" if interpret else _default(query, device))
-    reason, on_a_cpu = _why_no_kernel(query), device.kind == "cpu"
+    reason, on_a_cpu = _why_no_kernel(query, given), device.kind == "cpu"
+    name = implementation or ("mma" if interpret or reason else _default(query, device))
     interpreted = interpret or (interpret is None and on_a_cpu and implementation is not None)
     if not interpreted:
         reason = reason or _why_not_native(name, device, query.dtype)
@@ -90,33 +98,46 @@ def attention(
     query: Array,
     key: Array,
     value: Array,
+    bias: Any = None,
+    mask: Any = None,
     *,
     scale: float | Array | None = None,
     is_causal: bool = False,
     local_window_size: int | tuple[int, int] | None = None,
     query_seq_lengths: Any = None,
     key_value_seq_lengths: Any = None,
+    query_offset: Any = None,
     segment_ids: Any = None,
+    return_residual: bool = False,
     implementation: Literal["mma", "wgmma", "xla"] | None = None,
     interpret: bool | None = None,
-) -> Array:
+) -> Any:
     """What `jax.nn.dot_product_attention` returns, without ever storing the scores.
-
-        out = attention(q, k, v, is_causal=True, segment_ids=documents)  # To train
-        out = attention(q, cache_k, cache_v, key_value_seq_lengths=filled)  # To decode
 
     Sums are in float32. A query that sees no key gives zeros. The kernels have first derivatives
     in reverse mode, for the three arrays and the scale.
 
     Args:
         query: (batch, length, heads, width), or that without the batch axis.
-        key, value: The same, with their own length, and a number of heads that divides query's.
-        scale: What multiplies the scores. By default, one over the root of the width.
-        is_causal: Query `i` sees no key after `i`.
-        local_window_size: How many keys before and after its own position a query sees.
-        query_seq_lengths, key_value_seq_lengths: Integers, (batch,). Later positions are padding,
-            and what they hold reaches no result.
-        segment_ids: Integers, (batch, length). A position sees only its own segment.
+        key: The same, with its own length, and a number of heads that divides query's.
+        value: With key's shape.
+        bias: Added to the scaled scores. It broadcasts to (batch, heads, queries, keys), and takes
+            XLA's attention.
+        mask: Booleans that broadcast likewise, True where a key is seen. One of
+            (batch, 1, 1, keys) stays in the kernels, and any other takes XLA's attention.
+        scale: What multiplies the scores. By default, one over the root of the width. It may be
+            traced.
+        is_causal: A query sees no key after its own position.
+        local_window_size: How many keys before and after its own position a query sees: one
+            number, or a pair.
+        query_seq_lengths: Integers, (batch,). Later queries are padding, and give zeros.
+        key_value_seq_lengths: Integers, (batch,). What later keys hold, even NaN, reaches nothing.
+        query_offset: One integer, or (batch,), which may be traced. For `is_causal` and the
+            window, query `i` is at key `i + query_offset`. By default it is at key `i`.
+        segment_ids: Integers, (batch, length), or a pair of such arrays, the queries' and the
+            keys'. A query sees only the keys that have its id.
+        return_residual: Also return the log of each query's softmax denominator, as
+            (batch, length, heads) in float32. It has a gradient.
         implementation: "mma" for the tensor cores of a T4 or newer, "wgmma" for Hopper's, or
             "xla". A named one runs or says why not, and a CPU interprets it. None is "wgmma" on
             Hopper from 64 queries on, and else "mma". Where neither is native it is "xla", with
@@ -124,29 +145,46 @@ def attention(
         interpret: True interprets a kernel on any device, and False insists on a native one.
     """
     arguments.check_arrays(query, key, value)
+    arguments.check_flags(is_causal=is_causal, return_residual=return_residual)
     device, has_batch = device_for(query, key, value), query.ndim == 4
-    name, interpreted = _choose(implementation, interpret, query, device)
     q, k, v = (jnp.asarray(x if has_batch else x[None]) for x in (query, key, value))
-    scale = arguments.checked_scale(scale, q.shape[3])
-    mask = arguments.checked_mask(q.shape[1], k.shape[1], is_causal, local_window_size)
-    given = {}
+    (batch, queries, heads, width), keys = q.shape, k.shape[1]
+    scale = arguments.checked_scale(scale, width)
+    band = arguments.checked_band(queries, keys, is_causal, local_window_size)
+    given, real, pair = {}, None, None
     for table, argument, lengths in (
         ("query_length", "query_seq_lengths", query_seq_lengths),
         ("key_length", "key_value_seq_lengths", key_value_seq_lengths),
     ):
         if lengths is not None:
-            given[table] = arguments.checked_lengths(argument, lengths, len(q), has_batch)
+            given[table] = arguments.checked_lengths(argument, lengths, batch, has_batch)
+    if query_offset is not None:
+        given["offset"] = arguments.checked_offset(query_offset, batch)
+    for argument, array in (("bias", bias), ("mask", mask)):
+        if array is not None:
+            given[argument] = arguments.checked_scores(
+                argument, array, (batch, heads, queries, keys)
+            )
+    if mask is not None and given["mask"].shape[1:3] == (1, 1):
+        real = given.pop("mask")[:, 0, 0] & np.ones((batch, keys), bool)
     if segment_ids is not None:
-        given["segments"] = arguments.checked_segments(segment_ids, len(q), mask, has_batch)
+        pair = arguments.checked_segments(segment_ids, batch, band, has_batch)
+    if pair or real is not None:
+        given |= arguments.as_segments(pair, real, queries)
 
+    name, interpreted = _choose(implementation, interpret, query, given, device)
     programs = _PROGRAMS_PER_CORE * (device if device.kind == "gpu" else DEVICES["T4"]).cores
 
-    def attend(arrays: Any, scale: Any, given: Any) -> Array:
+    def attend(arrays: Any, scale: Any, given: Any) -> tuple[Array, Array]:
         if name == "xla":
-            return plain.attend(arrays, scale, mask, given)
+            return plain.attend(arrays, scale, band, given)
         how: Any = {"cores": _CORES[name], "interpret": interpreted, "programs": programs}
-        return passes.attend(arrays, scale, mask, given, **how)
+        return passes.attend(arrays, scale, band, given, **how)
 
-    is_empty = not (q.size and k.size)
-    out = jnp.zeros_like(q) if is_empty else shards.on_shards(attend, (q, k, v), scale, given)
-    return out if has_batch else out[0]
+    if q.size and k.size:
+        results = shards.on_shards(attend, (q, k, v), scale, given)
+    else:
+        nothing = jnp.zeros(q.shape[:3], jnp.float32)
+        results = jnp.zeros_like(q), masks.log_sum_exp(nothing, nothing)
+    out, residual = (x if has_batch else x[0] for x in results)
+    return (out, residual) if return_residual else out

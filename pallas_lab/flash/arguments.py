@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pallas_lab.flash.masks import Mask
+from pallas_lab.flash.masks import FARTHEST, Mask
 from pallas_scan.hardware import is_traced
 from pallas_scan.indices import as_int32
 from pallas_scan.shapes import integer
@@ -47,9 +47,13 @@ def checked_scale(scale: Any, width: int) -> Any:
     return jnp.asarray(scale, float) if is_traced(scale) else float(scale)
 
 
-def checked_mask(queries: int, keys: int, is_causal: Any, window: Any) -> Mask:
-    if not isinstance(is_causal, bool | np.bool_):
-        raise TypeError(f"is_causal must be True or False (static under jit), got {is_causal!r}.")
+def check_flags(**flags: Any) -> None:
+    for name, flag in flags.items():
+        if not isinstance(flag, bool | np.bool_):
+            raise TypeError(f"{name} must be True or False (static under jit), got {flag!r}.")
+
+
+def checked_band(queries: int, keys: int, is_causal: bool, window: Any) -> Mask:
     if window is None:
         return Mask(queries, keys, None, 0 if is_causal else None)
     sizes = window if isinstance(window, tuple | list) else (window, window)
@@ -58,12 +62,20 @@ def checked_mask(queries: int, keys: int, is_causal: Any, window: Any) -> Mask:
         raise ValueError(
             f"local_window_size must be one size or two, and not be negative, got {window}."
         )
-    return Mask(queries, keys, min(sizes[0], queries), 0 if is_causal else min(sizes[1], keys))
+    back, ahead = (min(size, FARTHEST) for size in sizes)
+    return Mask(queries, keys, back, 0 if is_causal else ahead)
 
 
-def checked_integers(name: str, given: Any, shape: tuple[int, ...], has_batch: bool) -> Array:
+def _as_array(name: str, given: Any) -> Any:
+    try:
+        return jnp.asarray(given) if is_traced(given) else np.asarray(given)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be an array: {error}") from None
+
+
+def _integers(name: str, given: Any, shape: tuple[int, ...], has_batch: bool) -> Array:
     """An array of this shape, whose first axis the caller may leave out if there is no batch."""
-    array: Any = jnp.asarray(given) if is_traced(given) else np.asarray(given)
+    array = _as_array(name, given)
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"{name} must hold integers, got {array.dtype}.")
     if array.shape != shape and (has_batch or array.shape != shape[1:]):
@@ -72,17 +84,61 @@ def checked_integers(name: str, given: Any, shape: tuple[int, ...], has_batch: b
 
 
 def checked_lengths(name: str, given: Any, batch: int, has_batch: bool) -> Array:
-    return as_int32(checked_integers(name, given, (batch,), has_batch))
+    """As a column of int32."""
+    return as_int32(_integers(name, given, (batch,), has_batch))[:, None]
 
 
-def checked_segments(given: Any, batch: int, mask: Mask, has_batch: bool) -> Array:
-    """As int32. Ids of 64 bits are renumbered, since a cast could make two of them equal."""
+def checked_offset(given: Any, batch: int) -> Array:
+    """As a column of int32, with one row if all sequences share it."""
+    is_shared = _as_array("query_offset", given).ndim == 0
+    return checked_lengths("query_offset", given, 1 if is_shared else batch, not is_shared)
+
+
+def checked_segments(given: Any, batch: int, mask: Mask, has_batch: bool) -> tuple[Array, Array]:
+    """The queries' ids and the keys'."""
+    rank = 2 if has_batch else 1  # A list of two rows is one array, for a batch of two.
+    if isinstance(given, tuple | list) and len(given) == 2:
+        first, second = (_as_array("segment_ids", ids) for ids in given)
+        if first.ndim >= rank or first.shape != second.shape:
+            return (
+                _integers("segment_ids[0]", first, (batch, mask.queries), has_batch),
+                _integers("segment_ids[1]", second, (batch, mask.keys), has_batch),
+            )
     if mask.queries != mask.keys:
         raise ValueError(
-            f"segment_ids needs as many keys as queries, got {mask.keys} and {mask.queries}."
+            f"segment_ids must be a pair, the ids of the {mask.queries} queries and those of the "
+            f"{mask.keys} keys, since their lengths differ."
         )
-    ids = checked_integers("segment_ids", given, (batch, mask.keys), has_batch)
-    if ids.dtype.itemsize > 4:
-        xp: Any = jnp if is_traced(ids) else np
-        ids = xp.searchsorted(xp.sort(ids.ravel()), ids)
-    return ids.astype(np.int32)
+    ids = _integers("segment_ids", given, (batch, mask.keys), has_batch)
+    return ids, ids
+
+
+def as_segments(pair: tuple[Array, Array] | None, real: Any, queries: int) -> dict[str, Array]:
+    """Ids in int32, under which no query sees a key that is not `real`. Either may be None."""
+    if pair is None:
+        ones: Any = np.ones((len(real), queries), np.int32)
+        return {"query_segments": ones, "key_segments": real.astype(np.int32)}
+    query_ids, key_ids = pair
+    # Renumber them to free an id, or where a cast could make two of them equal.
+    if real is not None or query_ids.dtype != key_ids.dtype or key_ids.dtype.itemsize > 4:
+        xp: Any = jnp if is_traced((pair, real)) else np
+        known = xp.sort(xp.concatenate(pair, 1).ravel())
+        query_ids, key_ids = (xp.searchsorted(known, ids) for ids in pair)
+        key_ids = key_ids if real is None else xp.where(real, key_ids, -1)
+    return {"query_segments": query_ids.astype(np.int32), "key_segments": key_ids.astype(np.int32)}
+
+
+def checked_scores(name: str, given: Any, shape: tuple[int, ...]) -> Array:
+    """A "mask" or a "bias" with four axes, which broadcasts to the scores' shape."""
+    array = _as_array(name, given)
+    is_real = any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer))
+    if array.dtype != bool if name == "mask" else not is_real:
+        wanted = "booleans, True where a key is seen" if name == "mask" else "real numbers"
+        raise TypeError(f"{name} must hold {wanted}, got {array.dtype}.")
+    sizes = (1,) * (4 - array.ndim) + array.shape
+    if len(sizes) > 4 or any(n not in (1, size) for n, size in zip(sizes, shape, strict=True)):
+        raise ValueError(
+            f"{name} must broadcast to (batch, heads, queries, keys), which is {shape}, got "
+            f"{array.shape}."
+        )
+    return array.reshape(sizes)

@@ -1,7 +1,8 @@
 """What the kernels ask of a kind of tensor core. `mma.py` and `wgmma.py` each answer.
 
 A matrix is a list of **pieces**, which lie side by side along a head's width. A **window** is some
-rows of an array in global memory, with the number of them that are real, or None if all are.
+rows of an array in global memory, as a Ref or `Folded`, with the number of them that are real, or
+None if all are.
 """
 
 from __future__ import annotations
@@ -16,16 +17,42 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_lab.tensor_cores import load
+from pallas_lab.tensor_cores import gather, load, store
 from pallas_scan.compat import Ref
 
 BLOCK = 64  # The rows that a program owns: 16 for each of its four warps.
-Window = tuple[Ref, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Folded:
+    """A few queries as they lie in memory, seen as rows that are a group's heads at each position.
+
+    They are fewer than a block, and a Ref cannot be loaded past its end. So each is gathered.
+    """
+
+    flat: Ref  # One sequence's (positions, heads, width).
+    shape: tuple[int, ...]
+    fold: int
+    group: Array
+    top: Any = 0  # The first row of a block.
+
+    def places(self, row: Array, column: Array) -> Array:
+        """Where elements of the block are in `flat`. Rows past the end repeat the last."""
+        (positions, heads, width), fold = self.shape, jnp.int32(self.fold)
+        row = jnp.minimum(self.top + row, positions * self.fold - 1)
+        head = self.group * self.fold + lax.rem(row, fold)
+        return (lax.div(row, fold) * heads + head) * width + column
+
+
+Window = tuple[Any, Any]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Cores(abc.ABC):
-    """For one kernel, whose program keeps a block of `kept` arrays and steps through two more."""
+    """For one kernel, whose program keeps a block of `kept` arrays and steps through two more.
+
+    One that keeps none gets no tiles.
+    """
 
     dtype: Any
     width: int
@@ -111,6 +138,19 @@ class Cores(abc.ABC):
 
     def load(self, ref: Ref, layout: Any, *, optimized: bool = False) -> Array:
         return load(ref, layout, optimized=optimized) if self.has_layouts else ref[...]
+
+    def store(self, ref: Ref, value: Array) -> None:
+        if self.has_layouts:
+            store(ref, value)
+        else:
+            ref[...] = value
+
+    def load_piece(self, rows: Ref | Folded, number: int, layout: Any) -> Array:
+        if not isinstance(rows, Folded):
+            return self.load(self.pieces(rows)[number], layout)
+        row, column = (self.iota((BLOCK, self.piece), axis, layout) for axis in (0, 1))
+        places = rows.places(row, number * self.piece + column)
+        return rows.flat[...][places] if self.interpret else gather(rows.flat, places, layout)
 
     def zeros(self, columns: int) -> Array:
         return self.cast(jnp.zeros((BLOCK, columns), jnp.float32))

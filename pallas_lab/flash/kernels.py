@@ -1,4 +1,4 @@
-"""The three kernels of flash attention, for either kind of tensor core.
+"""The kernels of flash attention, for either kind of tensor core.
 
 A query's weights are `exp2(rate * (scores - most)) / total`: `most` is the running maximum of its
 scores, `total` the softmax's denominator, and `rate` the scale times log2(e). The maximum is
@@ -26,6 +26,7 @@ Refs = Mapping[str, Ref]
 LOG2E = math.log2(math.e)
 # The rows of "saved", which has three numbers for each query. One array takes fewer registers.
 MOST, LOG_TOTAL, DELTA = range(3)
+_PARTS_AT_ONCE = 8  # So many are loaded together, to wait for memory once.
 _MOST_COLUMNS = 128  # Of dk and dv at once. Their accumulators then take half of the registers.
 
 
@@ -75,6 +76,35 @@ def forward(cores: Cores, band: Band, refs: Refs, scratch: Any, part: Array, par
     if "remainder" in refs:
         lost = [piece - piece.astype(cores.dtype).astype(jnp.float32) for piece in mixed]
         cores.put(scratch, band.own(refs["remainder"]), lost)
+
+
+def join(cores: Cores, parts: Refs, joined: Refs, head: Array) -> None:
+    """The result for one head of one query over all its keys, from those of `forward`'s parts."""
+    count, rate = parts["most"].shape[0], LOG2E * parts["scale"][0]
+    at_once = min(count, _PARTS_AT_ONCE)
+    layout = cores.layout.reduce(1 if cores.width % BLOCK == 0 else 0)
+
+    def absorb(turn: Array, state: Any) -> Any:
+        most, total, mixed = state
+        for part in (at_once * turn + n for n in range(at_once)):
+            at = jnp.minimum(part, count - 1)
+            own, weight = parts["most"][at], jnp.where(part < count, parts["total"][at], 0.0)
+            rows = (parts[name].at[at] for name in ("out", "remainder") if name in parts)
+            value = sum(cores.load(row, layout).astype(jnp.float32) for row in rows)
+            top = jnp.where(own > most, own, most)
+            shrink, grow = (jnp.exp2(rate * (x - finite(top))) for x in (most, own))
+            most, total = top, shrink * total + grow * weight
+            mixed = shrink * mixed + grow * weight * value
+        return most, total, mixed
+
+    state = jnp.float32(-math.inf), jnp.float32(0), cores.cast(jnp.zeros(cores.width), layout)
+    most, total, mixed = lax.fori_loop(0, -(-count // at_once), absorb, state)
+    joined["most"][head], joined["total"][head] = most, total
+    mixed /= jnp.where(total == 0, 1.0, total)
+    cores.store(joined["out"].at[head], out := mixed.astype(cores.dtype))
+    if "remainder" in joined:
+        lost = mixed - out.astype(jnp.float32)
+        cores.store(joined["remainder"].at[head], lost.astype(cores.dtype))
 
 
 def queries_gradient(cores: Cores, band: Band, refs: Refs, scratch: Any) -> None:

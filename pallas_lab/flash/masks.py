@@ -17,19 +17,36 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_lab.flash.cores import BLOCK, Cores
+from pallas_lab.flash.cores import BLOCK, Cores, Folded, Window
 from pallas_scan.compat import Ref
+from pallas_scan.shapes import round_up
+
+OTHER = {"query": "key", "key": "query"}
+FARTHEST = 2**29  # An offset or a window is cut to this, so that their sum fits in an int32.
+_SIDES = ("left", "right")
+_FEW = (
+    512  # Up to so many ids, comparing each with all the others takes fewer launches than a sort.
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Mask:
     """What is known while tracing. A query sees the keys from `back` before it to `ahead` after."""
 
-    queries: int  # Rows of the array, of which the last may be padding.
+    queries: int
     keys: int
     back: int | None
     ahead: int | None
     fold: int = 1  # How many consecutive rows of queries are heads at one position.
+    row_multiple: int = 1
+
+    def real(self, side: str) -> int:
+        """The rows of the "query" or the "key" side that are not the kernels' own padding."""
+        return self.keys if side == "key" else self.queries * self.fold
+
+    def rows(self, side: str) -> int:
+        is_folded = side == "query" and self.queries < BLOCK
+        return round_up(max(self.real(side), BLOCK), BLOCK if is_folded else self.row_multiple)
 
 
 def start(block: Any, length: int) -> Any:
@@ -52,52 +69,81 @@ def by_position(array: Array, length: int) -> Array:
     return jnp.concatenate([array[..., :edge], array[..., edge + slid :]], -1) if slid else array
 
 
-def segment_bounds(ids: Array) -> Array:
+def _appearances(own: Array, other: Array) -> tuple[Array, Array, Array]:
+    """For each own id: where it first appears among the others, where it ends, and how often."""
+    if min(len(own), len(other)) <= _FEW:
+        same, place = own[:, None] == other[None], jnp.arange(len(other))[None]
+        first, stop = jnp.where(same, place, len(other)).min(1), (same * (place + 1)).max(1)
+        return first, stop, same.sum(1)
+    order = jnp.argsort(other, stable=True)
+    low, high = (jnp.searchsorted(other[order], own, side, method="sort") for side in _SIDES)
+    first = jnp.where(low < high, order[low], len(other))
+    return first, jnp.where(low < high, order[high - 1] + 1, 0), high - low
+
+
+def segment_bounds(own: Array, other: Array) -> Array:
     """For each block of one sequence: the range that any of its positions sees, and that all do.
 
-    The first is from the first to the last appearance of its ids, so it is tight where each
-    segment is in one piece. The second is the run of equal ids that the whole block lies in.
+    Both are tight where each segment is in one piece.
     """
-    place, order = jnp.arange(len(ids)), jnp.argsort(ids, stable=True)
-    first = order[jnp.searchsorted(ids[order], ids, side="left", method="sort")]
-    last = order[jnp.searchsorted(ids[order], ids, side="right", method="sort") - 1]
-    run_start = lax.cummax(jnp.where(ids != jnp.roll(ids, 1), place, 0))
-    run_stop = lax.cummin(jnp.where(ids != jnp.roll(ids, -1), place + 1, len(ids)), reverse=True)
-    first, last, run_start, run_stop = (
-        by_slot(x).reshape(-1, BLOCK) for x in (first, last, run_start, run_stop)
-    )
-    return jnp.stack([first.min(1), last.max(1) + 1, run_start.max(1), run_stop.min(1)], 1)
+    first, stop, count = (by_slot(x).reshape(-1, BLOCK) for x in _appearances(own, other))
+    unbroken = jnp.where(stop - first == count, stop, 0)
+    return jnp.stack([first.min(1), stop.max(1), first.max(1), unbroken.min(1)], 1)
+
+
+def near(offset: Array) -> Array:
+    return jnp.clip(offset, -FARTHEST, FARTHEST)
+
+
+def key_length(mask: Mask, length: Any, offset: Any) -> Any:
+    """Where a sequence's keys end, or None. Past the reach of its last query, a cache is empty."""
+    if offset is None or mask.ahead is None:
+        return length
+    return _tightest(jnp.minimum, length, offset + mask.queries + mask.ahead)
 
 
 class Band:
     """Inside a kernel: the part of the mask that meets one program's block.
 
-    `refs` may hold this sequence's "query_length" and "key_length", and its "segments" by slot
-    with their "segment_bounds".
+    `refs` may hold this sequence's "offset", and for the "query" and the "key" side its "_length",
+    its "_segments" by slot, and their "_bounds".
     """
 
     def __init__(
         self, cores: Cores, mask: Mask, refs: Mapping[str, Ref], block: Array, *, owns: str
     ) -> None:
         self._cores, self._mask, self._refs, self._block = cores, mask, refs, block
-        self._owns_keys, other = owns == "key", "query" if owns == "key" else "key"
-        lengths = {"query": mask.queries, "key": mask.keys}
-        self._length, self._top = lengths[other], start(block, lengths[owns])
-        # The lengths of the queries and the keys without their padding, or None if there is none.
-        self._own_end, self._end = (
-            refs[f"{name}_length"][0] if f"{name}_length" in refs else None
-            for name in (owns, other)
-        )
+        self._owns, self._length = owns, mask.rows(OTHER[owns])
+        self._top = start(block, mask.rows(owns))
+        self._offset = near(refs["offset"][0]) if "offset" in refs else None
+        self._own_end, self._end = self._real_rows(owns), self._real_rows(OTHER[owns])
         self._any, self._all = self._ranges()
+
+    def _real_rows(self, side: str) -> Any:
+        """The rows without their padding, or None if there is none."""
+        mask, table = self._mask, self._refs.get(f"{side}_length")
+        length = None if table is None else table[0]
+        if side == "query" and length is not None:
+            return mask.fold * jnp.clip(length, 0, mask.queries)
+        if side == "key" and (length := key_length(mask, length, self._offset)) is not None:
+            return jnp.clip(length, 0, mask.keys)
+        return jnp.int32(mask.real(side)) if mask.real(side) < mask.rows(side) else None
 
     def _reach(self, own: Any) -> tuple[Any, Any]:
         """The first of the others that a position meets, and the one after the last, if bounded."""
-        back, ahead, fold = self._mask.back, self._mask.ahead, self._mask.fold
-        if self._owns_keys:
-            low = None if ahead is None else (own - ahead) * fold
-            return low, None if back is None else (own + back + 1) * fold
-        own = lax.div(own, jnp.int32(fold)) if fold > 1 else own
-        return None if back is None else own - back, None if ahead is None else own + ahead + 1
+        mask, offset = self._mask, self._offset
+        back, ahead, fold = mask.back, mask.ahead, mask.fold
+        if self._owns == "query":
+            own = lax.div(own, jnp.int32(fold)) if fold > 1 else own
+            own = own if offset is None else own + offset
+            return None if back is None else own - back, None if ahead is None else own + ahead + 1
+
+        def row(query: Any) -> Any:
+            return fold * jnp.clip(query, 0, mask.queries) if fold > 1 else query
+
+        own = own if offset is None else own - offset
+        low = None if ahead is None else row(own - ahead)
+        return low, None if back is None else row(own + back + 1)
 
     def _ranges(self) -> list[tuple[Any, Any]]:
         """The others that any of the block's positions meets, and those that all of them meet."""
@@ -106,7 +152,7 @@ class Band:
             bottom = jnp.minimum(bottom, self._own_end - 1)
             end = jnp.where(bottom < self._top, 0, self._length if end is None else end)
         (top_low, top_high), (bottom_low, bottom_high) = self._reach(self._top), self._reach(bottom)
-        table = self._refs.get("segment_bounds")
+        table = self._refs.get(f"{self._owns}_bounds")
         bounds = [None if table is None else table[self._block, i] for i in range(4)]
         return [
             (
@@ -134,9 +180,11 @@ class Band:
         slot, (edge, slid) = self._cores.step * step, _repeats(self._length)
         return jnp.where(slot < edge, slot, slot - slid), jnp.where(slot < edge, 0, edge)
 
-    def own(self, ref: Ref) -> tuple[Ref, Any]:
+    def own(self, ref: Ref | Folded) -> Window:
         """This block of an array, and how many of its rows are real. None stands for all."""
         real = None if self._own_end is None else self._own_end - self._top
+        if isinstance(ref, Folded):
+            return dataclasses.replace(ref, top=self._top), real
         return ref.at[pl.ds(self._top, BLOCK)], real
 
     def other(self, ref: Ref, step: Array) -> tuple[Ref, Any]:
@@ -161,11 +209,13 @@ class Band:
             other = left + cores.iota(scores.shape, 1)
             tests = [other >= bound for bound in (fresh, first) if bound is not None]
             tests += [other < bound for bound in (self._end, stop) if bound is not None]
-            if (ids := self._refs.get("segments")) is not None:
-                down = cores.load_spread(self.own_slots(ids), scores.shape, 0)
-                tests.append(
-                    down == cores.load_spread(self.other_slots(ids, step), scores.shape, 1)
+            if "key_segments" in self._refs:
+                mine, theirs = (
+                    self._refs[f"{s}_segments"] for s in (self._owns, OTHER[self._owns])
                 )
+                down = cores.load_spread(self.own_slots(mine), scores.shape, 0)
+                across = cores.load_spread(self.other_slots(theirs, step), scores.shape, 1)
+                tests.append(down == across)
             return jnp.where(functools.reduce(operator.and_, tests), scores, -jnp.inf)
 
         is_whole = (left >= jnp.maximum(low, fresh)) & (left + cores.step <= high)
@@ -181,18 +231,24 @@ def finite(most: Array) -> Array:
     return jnp.where(most == -jnp.inf, 0.0, most)
 
 
+def log_sum_exp(most: Array, total: Array) -> Array:
+    """Where a query sees nothing it is JAX's large negative number, which merges without a NaN."""
+    lowest = -0.7 * float(jnp.finfo(jnp.float32).max)
+    return jnp.where(total == 0, lowest, finite(most) + jnp.log(jnp.where(total == 0, 1, total)))
+
+
 def visible(mask: Mask, given: Mapping[str, Array], query: Array) -> Array:
     """Outside a kernel: the keys that one query sees, as booleans of (batch or 1, keys)."""
     key = jnp.arange(mask.keys)[None]
     seen = jnp.ones(key.shape, bool)
+    at = query + (near(given["offset"]) if "offset" in given else 0)
     if mask.back is not None:
-        seen &= key >= query - mask.back
+        seen &= key >= at - mask.back
     if mask.ahead is not None:
-        seen &= key <= query + mask.ahead
+        seen &= key <= at + mask.ahead
     for name, position in (("query_length", query), ("key_length", key)):
         if name in given:
-            seen &= position < given[name][:, None]
-    if "segments" in given:
-        ids = jnp.asarray(given["segments"])
-        seen &= ids == ids[:, query, None]
+            seen &= position < given[name]
+    if "key_segments" in given:
+        seen &= given["key_segments"] == jnp.asarray(given["query_segments"])[:, query, None]
     return seen

@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_lab import tensor_cores
-from pallas_lab.flash.cores import BLOCK, Cores, Window
+from pallas_lab.flash.cores import BLOCK, Cores, Folded, Window
 from pallas_scan.blockspecs import grids
 from pallas_scan.compat import Ref, barrier
 
@@ -79,6 +79,7 @@ class Mma(Cores):
             "kept": [self.tiles(BLOCK)] * (self.kept if in_tiles else 0),
             "stream": [self.tiles(self.step)] * 2,
         }
+        scratch = scratch if self.kept else {}
         if self.interpret:  # The plain interpreter is far quicker, and `jax.checkpoint` takes it.
 
             def kernel(*refs: Ref) -> None:
@@ -97,7 +98,9 @@ class Mma(Cores):
         barrier(interpret=self.interpret)
 
     def _fetch(self, window: Window) -> list[Array]:
-        return [self.load(piece, self._chunks(piece.shape[0])) for piece in self.pieces(window[0])]
+        rows = window[0]
+        layout = self._chunks(BLOCK if isinstance(rows, Folded) else rows.shape[0])
+        return [self.load_piece(rows, i, layout) for i in range(self.count)]
 
     def _fill(self, tiles: Sequence[Ref], values: Sequence[Array], real: Any) -> None:
         for tile, value in zip(tiles, values, strict=True):
@@ -122,7 +125,7 @@ class Mma(Cores):
 
         def where_it_lies(window: Window) -> Any:
             ref, real = window
-            return lambda i: self.cleared(self.load(self.pieces(ref)[i], left), real, left)
+            return lambda i: self.cleared(self.load_piece(ref, i, left), real, left)
 
         if scratch["kept"]:
             return list(map(in_tiles, windows, scratch["kept"]))

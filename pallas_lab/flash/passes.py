@@ -1,4 +1,4 @@
-"""Launch the kernels: shape the arrays for them, share out the work, and join the two passes."""
+"""Launch the kernels, share out the work, and join the two passes."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_lab.flash import kernels, masks
-from pallas_lab.flash.cores import BLOCK, Cores
+from pallas_lab.flash import kernels, masks, rows
+from pallas_lab.flash.cores import BLOCK, Cores, Folded
 from pallas_lab.flash.masks import Band, Mask
+from pallas_lab.flash.mma import Mma
 from pallas_scan.compat import Ref
 from pallas_scan.hardware import AMPERE, device_for, is_traced
 from pallas_scan.reverse_only import explained, not_differentiable, reverse_only
-from pallas_scan.shapes import pad_to, round_up
 from pallas_scan.sharding import equally_varying, unchecked
 
 Arrays = dict[str, Array]
@@ -38,6 +38,10 @@ class Plan:
     parts: int  # The programs that share the keys of one block of queries.
     learns_scale: bool
 
+    @property
+    def is_decoding(self) -> bool:
+        return self.mask.queries < BLOCK
+
     def cores_for(self, q: Array, *, kept: int, crowded: bool = False) -> Cores:
         sizes = {"width": q.shape[-1], "kept": kept, "crowded": crowded}
         return self.cores(dtype=q.dtype, interpret=self.interpret, **sizes)
@@ -52,7 +56,8 @@ def _launch(cores: Cores, body: Callable[..., None], inputs: Arrays, **options: 
 
 
 def _of_sequence(refs: dict[str, Ref], batch: Array) -> dict[str, Ref]:
-    return {name: ref if name == "scale" else ref.at[batch] for name, ref in refs.items()}
+    """All sequences share an array whose first axis has one entry."""
+    return {name: ref.at[batch if ref.shape[0] > 1 else 0] for name, ref in refs.items()}
 
 
 def _of_head(refs: dict[str, Ref], head: Any, key_head: Any) -> dict[str, Ref]:
@@ -69,48 +74,63 @@ def _of_head(refs: dict[str, Ref], head: Any, key_head: Any) -> dict[str, Ref]:
 
 
 def _launch_forward(plan: Plan, inputs: Arrays, *, precise: bool) -> Arrays:
-    """Each result has an axis after the batch, for the parts.
+    """Each result is (batch, queries, heads, ...).
 
     If `precise`, the "remainder" is what "out" lost when it was rounded to 16 bits.
     """
-    q, k, parts = inputs["q"], inputs["k"], plan.parts
-    (batch, length, heads, _), cores = q.shape, plan.cores_for(q, kept=1)
-    blocks, group = pl.cdiv(length, BLOCK), heads // k.shape[2]
+    q, k, mask, parts = inputs["q"], inputs["k"], plan.mask, plan.parts
+    batch, length, heads = len(q), mask.rows("query"), q.shape[2] // mask.fold
+    blocks, group, cores = pl.cdiv(length, BLOCK), heads // k.shape[2], plan.cores_for(q, kept=1)
 
     def body(program: list[Array], ins: Any, outs: Any, scratch: Any) -> None:
         b, h, part, i = program
         outs = {name: ref.at[:, part] for name, ref in outs.items()}
-        refs = _of_head(_of_sequence(ins | outs, b), h, lax.div(h, group))
+        refs: dict[str, Any] = _of_head(_of_sequence(ins | outs, b), h, lax.div(h, group))
+        if plan.is_decoding:
+            refs["q"] = Folded(refs["flat"], q.shape[1:], mask.fold, h)
         # Under a causal mask the last blocks take longest, so they start first.
-        band = Band(cores, plan.mask, refs, blocks - 1 - i, owns="query")
+        band = Band(cores, mask, refs, blocks - 1 - i, owns="query")
         kernels.forward(cores, band, refs, scratch, part, parts)
 
     per_query = _like(batch, parts, heads, BLOCK * blocks)
-    out = _like(batch, parts, *q.shape[1:], dtype=q.dtype)
+    out = _like(batch, parts, length, heads, q.shape[3], dtype=q.dtype)
     types = {"out": out, "most": per_query, "total": per_query} | (
         {"remainder": out} if precise else {}
     )
+    inputs = {name: array for name, array in inputs.items() if name != "q"}
+    inputs |= {"flat": q.reshape(batch, -1)} if plan.is_decoding else {"q": rows.folded(mask, q)}
     grid = (batch, heads, parts, blocks)
-    return _launch(cores, body, inputs, out_type=types, grid=grid, kernel_name="attention")
+    results = _launch(cores, body, inputs, out_type=types, grid=grid, kernel_name="attention")
+    if parts > 1:
+        return _launch_join(plan, results | {"scale": inputs["scale"]})
+    return {
+        name: (rows.unfolded if array.ndim == 5 else rows.from_slots)(mask, array[:, 0])
+        for name, array in results.items()
+    }
 
 
-def _joined(results: Arrays, scale: Array) -> Arrays:
-    """The results over all the keys, from those of each part."""
-    out, most, total = (results[name] for name in ("out", "most", "total"))
-    if out.shape[1] == 1:
-        return {name: array[:, 0] for name, array in results.items()}
-    top = most.max(1, keepdims=True)
-    totals = total * jnp.exp(scale[0] * (most - masks.finite(top)))
-    total = totals.sum(1, keepdims=True)
-    shares = (totals / jnp.where(total == 0, 1, total)).swapaxes(2, 3)[..., None]
-    mixed = (shares * _unrounded(results)).sum(1)
-    rounded = lax.reduce_precision(mixed, 8, jnp.finfo(out.dtype).nmant)  # XLA may drop a cast.
-    found = {"out": rounded.astype(out.dtype), "remainder": mixed - rounded}
-    return found | {"most": top[:, 0], "total": total[:, 0]}
+def _launch_join(plan: Plan, parts: Arrays) -> Arrays:
+    """XLA would take a launch for each of the maximum, the sums and the division."""
+    (batch, _, _, groups, width), fold = parts["out"].shape, plan.mask.fold
+    how: Any = {"dtype": parts["out"].dtype, "interpret": plan.interpret}
+    cores, grid = Mma(width=width, kept=0, crowded=False, **how), (batch, plan.mask.queries)
 
+    def body(program: list[Array], ins: Any, outs: Any, _: Any) -> None:
+        b, position, group, head = program
+        row, own = fold * position + head, _of_sequence(ins, b)
+        for name in outs:
+            is_number = name in ("most", "total")
+            own[name] = own[name].at[:, group, row] if is_number else own[name].at[:, row, group]
+        joined = {name: ref.at[b, position] for name, ref in outs.items()}
+        kernels.join(cores, own, joined, fold * group + head)
 
-def _unrounded(results: Arrays) -> Array:
-    return results["out"].astype(jnp.float32) + results.get("remainder", 0)
+    shape = (*grid, groups * fold)
+    types = {name: _like(*shape) for name in ("most", "total")}
+    types |= {
+        n: _like(*shape, width, dtype=cores.dtype) for n in parts if n in ("out", "remainder")
+    }
+    options = {"out_type": types, "grid": (*grid, groups, fold), "kernel_name": "attention_join"}
+    return _launch(cores, body, parts, **options)
 
 
 def _launch_queries(plan: Plan, inputs: Arrays) -> Arrays:
@@ -134,7 +154,7 @@ def _launch_queries(plan: Plan, inputs: Arrays) -> Arrays:
 def _launch_keys(plan: Plan, inputs: Arrays) -> Arrays:
     q, k = inputs["q"], inputs["k"]
     # Segment ids take registers, and so does a T4's product, which is two instructions.
-    crowded = "segments" in inputs or device_for().capability < AMPERE
+    crowded = "key_segments" in inputs or device_for().capability < AMPERE
     (batch, length, heads, _), cores = k.shape, plan.cores_for(q, kept=2, crowded=crowded)
     group = q.shape[2] // heads
 
@@ -148,66 +168,53 @@ def _launch_keys(plan: Plan, inputs: Arrays) -> Arrays:
     return _launch(cores, body, inputs, out_type=types, grid=grid, kernel_name="attention_dk_dv")
 
 
-def _forward(plan: Plan, arrays: Arrays, tables: Arrays, *, precise: bool = True) -> Any:
+def _forward(plan: Plan, arrays: Arrays, given: Arrays, *, precise: bool = True) -> Any:
     with jax.enable_x64(False):
-        inputs = arrays | tables
         if plan.learns_scale:
-            inputs["scale"] = jnp.maximum(inputs["scale"], _LEAST_SCALE)
-        results = _joined(_launch_forward(plan, inputs, precise=precise), inputs["scale"])
-    return results["out"], (inputs, results)
+            arrays = arrays | {"scale": jnp.maximum(arrays["scale"], _LEAST_SCALE)}
+        inputs, scale = arrays | rows.tables(plan.mask, given, "query"), arrays["scale"]
+        results = _launch_forward(plan, inputs, precise=precise)
+        if "query_length" in given:  # The kernel takes padding for a query of zeros.
+            is_real = jnp.arange(plan.mask.queries)[None] < given["query_length"]
+            results["total"] = jnp.where(is_real[..., None], results["total"], 0)
+        residual = masks.log_sum_exp(scale.reshape(()) * results["most"], results["total"])
+    return (results["out"], residual), (arrays, given, results)
 
 
-def _backward(plan: Plan, saved: Any, g: Array) -> Any:
-    inputs, results = saved
-    queries, most, total = g.shape[1], results["most"], results["total"]
+def _backward(plan: Plan, saved: Any, cotangents: tuple[Array, Array]) -> Any:
+    (arrays, given, results), (g, g_residual), mask = saved, cotangents, plan.mask
     with jax.enable_x64(False):
+        most, sees = masks.finite(results["most"]), results["total"] != 0
         # Raising a score takes weight from the rest of its row, in proportion to FlashAttention's
         # delta, the row sum of `g * out`. It is subtracted from `g @ v.T`, and if the values share
         # an offset the two nearly cancel. So it needs more of `out` than 16 bits.
-        delta = (g.astype(jnp.float32) * _unrounded(results)).sum(-1).swapaxes(1, 2)
-        if "query_length" in inputs:
-            is_real = jnp.arange(queries)[None, None] < inputs["query_length"][..., None]
-            delta = jnp.where(is_real, delta, 0)
-        log_total = jnp.log2(jnp.where(total == 0, 1, total))
-        per_query = jnp.stack([masks.finite(most), log_total, masks.by_slot(delta)], axis=2)
-        inputs = inputs | {"g": g, "saved": per_query}
-        found = _launch_queries(plan, inputs) | _launch_keys(plan, inputs)
-        gradients = {name: found[f"d{name}"] for name in "qkv"} | {"scale": None}
-        if plan.learns_scale:
-            gradients["scale"] = masks.by_position(found["d_scale"], queries).sum().reshape(1)
-    return gradients, None
+        out = results["out"].astype(jnp.float32) + results["remainder"].astype(jnp.float32)
+        delta = (g.astype(jnp.float32) * out).sum(-1)
+        # The residual's slope by a score is that score's weight, so it only shifts delta.
+        delta, g_residual = (jnp.where(sees, x, 0) for x in (delta - g_residual, g_residual))
+        log_total = jnp.log2(jnp.where(results["total"] == 0, 1, results["total"]))
+        inputs = arrays | {
+            "q": rows.folded(mask, arrays["q"]),
+            "g": rows.folded(mask, g),
+            "saved": jnp.stack([rows.to_slots(mask, x) for x in (most, log_total, delta)], axis=2),
+        }
+        found = _launch_queries(plan, inputs | rows.tables(mask, given, "query"))
+        found |= _launch_keys(plan, inputs | rows.tables(mask, given, "key"))
+        gradients = {"q": rows.unfolded(mask, found["dq"]), "k": found["dk"], "v": found["dv"]}
+        d_scale = None
+        if plan.learns_scale:  # The kernel's share is from the scores less their maximum.
+            shares = rows.from_slots(mask, found["d_scale"]) + g_residual * most
+            d_scale = jnp.where(sees, shares, 0).sum().reshape(1, 1)
+    return gradients | {"scale": d_scale}, None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attention(plan: Plan, arrays: Arrays, tables: Arrays) -> Array:
+def _attention(plan: Plan, arrays: Arrays, given: Arrays) -> tuple[Array, Array]:
     """`arrays` holds "q", "k", "v" and "scale"."""
-    return _forward(plan, arrays, tables, precise=False)[0]
+    return _forward(plan, arrays, given, precise=False)[0]
 
 
 _attention.defvjp(_forward, _backward)
-
-
-def _padded(array: Array, rows: int, width: int) -> Array:
-    shape = (len(array), rows, array.shape[2], width)
-    return array if array.shape == shape else pad_to(array, shape)
-
-
-def _tables(given: Arrays, mask: Mask, batch: int, real: dict[str, int]) -> Arrays:
-    """What `Band` reads for each sequence. An array that was padded always has a length."""
-    tables: dict[str, Any] = {}
-    for name, rows, fold in (
-        ("query_length", mask.queries, mask.fold),
-        ("key_length", mask.keys, 1),
-    ):
-        if name in given:
-            tables[name] = fold * jnp.clip(given[name], 0, real[name])[:, None]
-        elif fold * real[name] < rows:
-            tables[name] = np.full((batch, 1), fold * real[name], np.int32)
-    if "segments" in given:
-        ids = jnp.pad(given["segments"], [(0, 0), (0, mask.keys - real["key_length"])], "edge")
-        tables["segments"] = masks.by_slot(ids)
-        tables["segment_bounds"] = jax.vmap(masks.segment_bounds)(ids).astype(jnp.int32)
-    return tables
 
 
 def attend(
@@ -219,35 +226,26 @@ def attend(
     cores: Any,
     interpret: bool,
     programs: int,
-) -> Array:
-    """Attention on checked arguments. `programs` is how many it takes to fill the card."""
+) -> tuple[Array, Array]:
+    """The output and the residual. `programs` is how many it takes to fill the card."""
     q, k, v = arrays
     (batch, queries, heads, width), (keys, key_heads) = q.shape, k.shape[1:3]
     # The kernels take a row's maximum before they scale it, so a negative sign moves to q.
     if learns_scale := is_traced(scale):
         sign = jnp.where(scale < 0, -1, 1)
-        q, scale = q * sign.astype(q.dtype), (sign * scale).astype(jnp.float32).reshape(1)
+        q, scale = q * sign.astype(q.dtype), (sign * scale).astype(jnp.float32).reshape(1, 1)
     else:
-        q, scale = -q if scale < 0 else q, np.array([max(abs(scale), _LEAST_SCALE)], np.float32)
+        q, scale = -q if scale < 0 else q, np.full((1, 1), max(abs(scale), _LEAST_SCALE), "float32")
 
-    # To decode, the heads of a group become rows of one block, so that their keys are read once.
-    is_decoding = queries < BLOCK and "segments" not in given
-    fold = heads // key_heads if is_decoding else 1
-    by_group = (batch, queries, heads // fold, fold, width)
-    q = q.reshape(by_group).swapaxes(2, 3).reshape(batch, queries * fold, heads // fold, width)
-    rows = round_up(q.shape[1], BLOCK if queries < BLOCK else cores.row_multiple)
-    parts = 1
-    if is_decoding:
-        wanted = pl.cdiv(programs, batch * key_heads * rows // BLOCK)
+    mask, parts = dataclasses.replace(mask, row_multiple=cores.row_multiple), 1
+    if queries < BLOCK:  # The heads of a group become rows of one block, and read their keys once.
+        mask = dataclasses.replace(mask, fold=heads // key_heads)
+        wanted = pl.cdiv(programs, batch * key_heads * pl.cdiv(mask.rows("query"), BLOCK))
         parts = max(min(wanted, keys // _LEAST_SHARE), 1)
 
-    key_rows = round_up(max(keys, BLOCK), cores.row_multiple)
-    mask = dataclasses.replace(mask, queries=rows, keys=key_rows, fold=fold)
     plan = Plan(cores=cores, interpret=interpret, mask=mask, parts=parts, learns_scale=learns_scale)
-    tables = _tables(given, mask, batch, {"query_length": queries, "key_length": keys})
-    k, v = (_padded(array, mask.keys, cores.padded(width)) for array in (k, v))
-    named = {"q": _padded(q, rows, cores.padded(width)), "k": k, "v": v, "scale": scale}
+    k, v = (rows.padded(array, mask.rows("key"), cores.padded(width)) for array in (k, v))
+    named = {"q": rows.padded(q, queries, cores.padded(width)), "k": k, "v": v, "scale": scale}
     with explained():
-        out = _attention(plan, reverse_only(equally_varying(named, tables)), tables)
-    out = out[:, : queries * fold, :, :width].reshape(batch, queries, fold, heads // fold, width)
-    return out.swapaxes(2, 3).reshape(batch, queries, heads, width)
+        out, residual = _attention(plan, reverse_only(equally_varying(named, given)), given)
+    return out[..., :width], residual

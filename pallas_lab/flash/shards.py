@@ -19,8 +19,8 @@ def _size(mesh: Any, axes: Any) -> int:
 
 
 def on_shards(
-    attend: Callable[..., Array], arrays: tuple[Array, ...], scale: Any, given: dict[str, Array]
-) -> Array:
+    attend: Callable[..., Any], arrays: tuple[Array, ...], scale: Any, given: dict[str, Array]
+) -> tuple[Array, Array]:
     """`attend(arrays, scale, given)`, with the batch and the heads cut as the query's are."""
     if not (mesh := sharding.mesh_of((arrays, given))):
         return attend(arrays, scale, given)
@@ -33,13 +33,18 @@ def on_shards(
         whole = jax.sharding.reshard(array, jax.NamedSharding(mesh, jax.P(batch)))
         return jnp.repeat(whole, copies, 2)
 
-    def one_shard(arrays: Any, traced: Any, given: Any) -> Array:
+    def one_shard(arrays: Any, traced: Any, given: Any) -> Any:
         return attend(arrays, scale if traced is None else traced, given)
 
+    def cut(array: Array) -> Any:
+        """An axis of one entry is shared. Only a mask or a bias has an axis for the heads."""
+        by_head = array.ndim == 4 and array.shape[1] > 1
+        return jax.P(batch if len(array) > 1 else None, heads if by_head else None)
+
     @jax.jit
-    def run(q: Array, k: Array, v: Array, traced: Any, given: Any) -> Array:
+    def run(q: Array, k: Array, v: Array, traced: Any, given: Any) -> Any:
         arrays = (q, repeated(k), repeated(v)) if copies > 1 else (q, k, v)
-        specs = (spec,) * 3, None if traced is None else jax.P(), dict.fromkeys(given, jax.P(batch))
-        return sharding.per_shard(one_shard, (arrays, traced, given), specs, spec)
+        specs = (spec,) * 3, None if traced is None else jax.P(), jax.tree.map(cut, given)
+        return sharding.per_shard(one_shard, (arrays, traced, given), specs, (spec, spec))
 
     return run(*arrays, scale if is_traced(scale) else None, given)

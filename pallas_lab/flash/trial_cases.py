@@ -12,18 +12,21 @@ from pallas_lab.flash import attention
 from pallas_scan import trial
 
 
-def _both_passes(implementation: Any, q: Any, k: Any, v: Any, g: Any) -> Any:
-    attend = functools.partial(attention, is_causal=True, key_value_seq_lengths=[150, 97])
-    out, pull_back = jax.vjp(functools.partial(attend, implementation=implementation), q, k, v)
-    return out, pull_back(g)
+def _train_and_decode(implementation: Any, q: Any, k: Any, v: Any, g: Any) -> Any:
+    attend = functools.partial(attention, is_causal=True, implementation=implementation)
+    padded = functools.partial(attend, key_value_seq_lengths=[150, 97])
+    out, pull_back = jax.vjp(padded, q, k[:, :150], v[:, :150])
+    return out, pull_back(g), attend(q[:, :2], k, v, query_offset=[500, 7])
 
 
 def _try(implementation: str) -> None:
-    """All three kernels, over more blocks than a ring has slots, with a ragged last one."""
+    """Every kernel, over more blocks than a ring has slots, with a ragged last one."""
     rng = np.random.default_rng(0)
-    arrays = [rng.standard_normal((2, 150, heads, 64)).astype("float16") for heads in (2, 1, 1, 2)]
+    q, g = rng.standard_normal((2, 2, 150, 2, 64)).astype("float16")
+    k, v = rng.standard_normal((2, 2, 512, 1, 64)).astype("float16")
     ours, plain = (
-        jax.jit(functools.partial(_both_passes, name))(*arrays) for name in (implementation, "xla")
+        jax.jit(functools.partial(_train_and_decode, name))(q, k, v, g)
+        for name in (implementation, "xla")
     )
     trial.compare(ours, plain, 2**-7)  # Sixteen roundings, since XLA may multiply in TF32.
 

@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_lab.flash.cores import BLOCK, Cores, Window
+from pallas_lab.flash.cores import BLOCK, Cores, Folded, Window
 from pallas_scan.blockspecs import grids
 from pallas_scan.compat import Ref, gpu_interpreter
 
@@ -74,6 +74,12 @@ class Wgmma(Cores):
                 pl.when(real < ref.shape[0])(clear)
 
     def keep(self, scratch: Any, windows: Sequence[Window]) -> list[Any]:
+        rows, real = windows[0]
+        if isinstance(rows, Folded):
+            for i, tile in enumerate(scratch["kept"][0]):
+                tile[...] = self.cleared(self.load_piece(rows, i, self.layout), real)
+            plgpu.commit_smem()
+            return scratch["kept"]
         self._start_copies(windows, scratch["kept"], scratch["kept arrived"])
         self._wait(windows, scratch["kept"], scratch["kept arrived"])
         return scratch["kept"]

@@ -76,20 +76,23 @@ def case(name):
 def test_values_and_gradients_with_no_race_or_bank_conflict(card, name):
     with emulate(card) as launches:
         cases.check(name, "float16" if card == "T4" else "bfloat16")
-    assert [launch.bank_conflicts for launch in launches] == [0, 0, 0]
+    assert len(launches) >= 3 and not any(launch.bank_conflicts for launch in launches)
 
 
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=on("H100" if name in cases.EMULATED[:4] else "", "H100"))
+        pytest.param(
+            name,
+            marks=on("H100" if name in cases.EMULATED[:2] + cases.EMULATED[-3:] else "", "H100"),
+        )
         for name in cases.CASES
     ],
 )
 def test_wgmmas_values_and_gradients_with_no_race(card, name):
     with emulate(card) as launches:
         cases.check(name, "float16", implementation="wgmma")
-    assert [launch.copies_in_flight > 0 for launch in launches] == [True] * 3
+    assert sum(launch.copies_in_flight > 0 for launch in launches) == 3
 
 
 def normal(*shape):
@@ -111,11 +114,11 @@ def test_huge_scores_under_checkpoint_in_64_bit_mode(card):
 
 
 def keys_read(card, q, k, **options):
-    """How many rows of keys are fetched. They are the launch's first array."""
+    """How many rows of keys are fetched. They are the first launch's first or second array."""
     with emulate(card) as launches:
         jax.block_until_ready(flash.attention(q, k, k, **options))
-    (launch,) = launches
-    return launch.arrays["array 0"].moved / k[0, 0, 0].nbytes
+    number = int(len(q[0]) < 64)  # A few queries come before them.
+    return launches[0].arrays[f"array {number}"].moved / k[0, 0, 0].nbytes
 
 
 @every_card
@@ -137,7 +140,7 @@ def test_decoding_reads_the_filled_part_once_for_a_group_and_fills_the_card(card
     q, k = normal(1, 1, 8, 64), normal(1, 32_768, 1, 64)
     assert keys_read(card, q, k, key_value_seq_lengths=[1000]) == 1024
     with simulate(card):
-        (call,) = find_calls(flash.attention, q, k, k)
+        call, _ = find_calls(flash.attention, q, k, k)
     assert np.prod(call.grid) >= min(DEVICES[card].cores, 128)
 
 
@@ -152,3 +155,31 @@ def test_decoding_reads_the_filled_part_once_for_a_group_and_fills_the_card(card
 def test_gradients_when_the_values_share_an_offset(card, dtype, queries):
     with emulate(card):
         cases.check_an_offset(dtype, queries)
+
+
+@on("T4 H100", full="L4 A100")
+@pytest.mark.parametrize(
+    ("batch", "queries", "keys", "heads", "key_heads", "width"),
+    [
+        (1, 1, 2048, 9, 3, 64),
+        (8, 8, 8192, 32, 8, 128),
+        (1, 1, 131_072, 8, 1, 128),
+        (64, 1, 256, 8, 8, 64),
+    ],
+)
+def test_a_step_of_decoding_is_two_launches(card, batch, queries, keys, heads, key_heads, width):
+    def step(q, k, v, at):
+        return flash.attention(q, k, v, is_causal=True, query_offset=at)
+
+    shapes = (batch, queries, heads, width), *[(batch, keys, key_heads, width)] * 2
+    arrays = [jax.ShapeDtypeStruct(shape, "float16") for shape in shapes]
+    compiled = compile_for(card, step, *arrays, np.int32(5), read="mosaic_gpu")
+    assert compiled.launches <= 2 and not compiled.kernels[0].spilled_bytes
+
+
+@every_card
+def test_a_window_and_a_left_padded_batch_read_only_the_keys_that_they_see(card):
+    q, k = normal(1, 2, 8, 64), normal(1, 4096, 1, 64)
+    at = {"is_causal": True, "query_offset": np.int32([3000])}
+    assert keys_read(card, q, k, **at, local_window_size=(100, 0)) == 3008 - 2880
+    assert keys_read(card, q, k, **at, mask=np.arange(4096) >= 2000) == 3008 - 1984

@@ -64,7 +64,7 @@ def test_jaxs_strided_copy_comes_out_wrong(card):
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize(
     ("case", "count"),
-    [(trial_cases.launches, 1), (trial_cases.scans, 8), (flash_cases.mma_attention_kernels, 3)],
+    [(trial_cases.launches, 1), (trial_cases.scans, 8), (flash_cases.mma_attention_kernels, 5)],
 )
 def test_each_trial_passes_on_a_card_that_works(card, case, count):
     with emulate(card) as launches:
@@ -76,7 +76,7 @@ def test_each_trial_passes_on_a_card_that_works(card, case, count):
 def test_the_trial_of_wgmma_passes_on_a_card_that_works(card):
     with emulate(card) as launches:
         flash_cases.wgmma_attention_kernels()
-    assert [launch.copies_in_flight > 0 for launch in launches] == [True] * 3
+    assert sum(launch.copies_in_flight > 0 for launch in launches) == 4
 
 
 ROW, ROWS = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((128,), (4, 128)))

@@ -9,6 +9,8 @@ import numpy as np
 from pallas_lab import flash
 
 PACKED = [[3] * 9 + [1] * 141 + [2] * 50, [7, 8] * 20 + [5] * 130 + [7] * 30]
+LEFT_PADDED = [[1] * 530, [0] * 277 + [1] * 253]
+HOLES = (np.arange(530) % np.array([[530], [7]]) > 2)[:, None, None]
 # The batch, the queries, the keys, the heads of each and their width, and then the options.
 CASES = {
     "causal, grouped": ((2, 150, 150, 4, 2, 64), {"is_causal": True}),
@@ -25,9 +27,28 @@ CASES = {
     "under a block": ((1, 5, 37, 6, 2, 20), {"is_causal": True, "query_seq_lengths": [4]}),
     "many heads at few positions": ((1, 21, 600, 4, 1, 16), {"local_window_size": (2, 300)}),
     "packed, under a block": ((1, 9, 9, 2, 1, 130), {"segment_ids": [[0] * 4 + [1] * 5]}),
+    "speculative": ((2, 8, 601, 6, 2, 64), {"is_causal": True, "query_offset": [0, 531]}),
+    "a sliding window": (
+        (3, 1, 700, 3, 1, 128),
+        {"is_causal": True, "local_window_size": (90, 0), "query_offset": [699, -1, 2**31 - 1]},
+    ),
+    "chunked prefill": (
+        (2, 70, 260, 2, 1, 64),
+        {"is_causal": True, "local_window_size": 100, "query_offset": 131, "scale": 0.2},
+    ),
+    "left-padded": (
+        (2, 2, 530, 4, 2, 64),
+        {"is_causal": True, "query_offset": 400, "segment_ids": ([[1, 1]] * 2, LEFT_PADDED)},
+    ),
+    "a padding mask": ((2, 70, 530, 1, 1, 64), {"mask": HOLES, "scale": 0.1}),
+    "a mask and segments": (
+        (2, 530, 530, 1, 1, 16),
+        {"mask": HOLES, "segment_ids": np.int32(LEFT_PADDED) - 1},
+    ),
+    "decoding the widest": ((1, 2, 100, 2, 1, 256), {"local_window_size": 9, "query_offset": [40]}),
 }
-EMULATED = list(CASES)[:7]
-AT_RUN_TIME = ("query_seq_lengths", "key_value_seq_lengths", "segment_ids", "scale")
+EMULATED = [*list(CASES)[:7], "speculative", "left-padded", "a padding mask"]
+AT_RUN_TIME = ("query_seq_lengths", "key_value_seq_lengths", "query_offset", "mask", "scale")
 
 
 def both_passes(f, options, q, k, v, g):
@@ -38,19 +59,24 @@ def both_passes(f, options, q, k, v, g):
 def seen(shape, options):
     """(batch, 1, queries, keys)"""
     sequence, query, key = np.indices(shape)
-    window = options.get("local_window_size", max(shape))
+    window = options.get("local_window_size", 2**40)
     back, ahead = window if isinstance(window, tuple) else (window, window)
-    found = (key >= query - back) & (key <= query + (0 if options.get("is_causal") else ahead))
+    at = query + np.reshape(options.get("query_offset", 0), (-1, 1, 1))
+    found = (key >= at - back) & (key <= at + (0 if options.get("is_causal") else ahead))
     for name, position in (("query_seq_lengths", query), ("key_value_seq_lengths", key)):
         found &= position < np.array(options.get(name, [max(shape)] * shape[0]))[sequence]
     if "segment_ids" in options:
-        ids = np.array(options["segment_ids"])
-        found &= ids[sequence, query] == ids[sequence, key]
-    return found[:, None]
+        ids = options["segment_ids"]
+        of_queries, of_keys = map(np.array, ids if isinstance(ids, tuple) else (ids, ids))
+        found &= of_queries[sequence, query] == of_keys[sequence, key]
+    return found[:, None] & options.get("mask", True)
 
 
-def truth(options, q, k, v, g):
-    """The output and the gradients of q, k and v. Then the scale's, and the size of its terms."""
+def truth(options, q, k, v, g, g_residual=None):
+    """The output, the gradients of q, k and v, and the residual.
+
+    Then the scale's gradient, and the size of its terms.
+    """
     group, scale = q.shape[2] // k.shape[2], options.get("scale", q.shape[3] ** -0.5)
     q, k, v, g = (np.float64(x).swapaxes(1, 2) for x in (q, k, v, g))
     k, v = (np.repeat(x, group, 1) for x in (k, v))
@@ -59,11 +85,14 @@ def truth(options, q, k, v, g):
     weights = mask * np.exp(logits - logits.max(3, keepdims=True))
     weights /= np.maximum(weights.sum(3, keepdims=True), 1e-300)
     d_scores = weights * (g @ v.mT - (weights * (g @ v.mT)).sum(3, keepdims=True))
+    if g_residual is not None:
+        d_scores += weights * g_residual.swapaxes(1, 2)[..., None]
     dk, dv = (
         x.reshape(len(x), -1, group, *x.shape[2:]).sum(2)
         for x in (scale * d_scores.mT @ q, weights.mT @ g)
     )
-    arrays = [x.swapaxes(1, 2) for x in (weights @ v, scale * d_scores @ k, dk, dv)]
+    residual = np.logaddexp.reduce(logits, 3).clip(-0.7 * np.finfo("f4").max)
+    arrays = [x.swapaxes(1, 2) for x in (weights @ v, scale * d_scores @ k, dk, dv, residual)]
     return arrays, (d_scores * scores).sum(), np.linalg.norm(d_scores * scores)
 
 
@@ -73,27 +102,37 @@ def check(case, dtype="float16", **how):
     rng = np.random.default_rng(0)
     q, g = rng.standard_normal((2, batch, queries, heads, width)).astype(jnp.dtype(dtype))
     k, v = rng.standard_normal((2, batch, keys, key_heads, width)).astype(jnp.dtype(dtype))
-    expected, d_scale, terms = truth(options, q, k, v, g)
-    for name, arrays in (("query_seq_lengths", (q, g)), ("key_value_seq_lengths", (k, v))):
+    g_residual = 4 * rng.standard_normal(q.shape[:3], np.float32)
+    (*expected, residual), d_scale, terms = truth(options, q, k, v, g, g_residual)
+    padding = {"query_seq_lengths": (q, g, g_residual), "key_value_seq_lengths": (k, v)}
+    for name, arrays in padding.items():
         for sequence, length in enumerate(options.get(name, ())):
             for array in arrays:
                 array[sequence, length:] = np.nan
     traced = {name: np.array(options[name]) for name in AT_RUN_TIME if name in options}
+    if "query_offset" in options and options.get("is_causal"):  # The cache is empty from there on.
+        for sequence, offset in enumerate(np.broadcast_to(options["query_offset"], batch)):
+            k[sequence, offset + queries :] = v[sequence, offset + queries :] = np.nan
+    if (ids := options.get("segment_ids")) is not None:
+        traced["segment_ids"] = (
+            tuple(map(np.array, ids)) if isinstance(ids, tuple) else np.array(ids)
+        )
 
     def run(traced, q, k, v, g):
         def f(q, k, v, scale):
-            return flash.attention(q, k, v, **options | traced | how | scale)
+            return flash.attention(q, k, v, return_residual=True, **options | traced | how | scale)
 
-        out, pull_back = jax.vjp(f, q, k, v, {n: x for n, x in traced.items() if n == "scale"})
-        return out, *pull_back(g)
+        both, pull_back = jax.vjp(f, q, k, v, {n: x for n, x in traced.items() if n == "scale"})
+        return *both[::-1], *pull_back((g, g_residual))
 
-    *ours, by_scale = jax.jit(run)(traced, q, k, v, g)
+    our_residual, *ours, by_scale = jax.jit(run)(traced, q, k, v, g)
     rounding = float(jnp.finfo(dtype).eps) / 2  # A gradient passes through four.
     for part, got, want in zip(("out", "dq", "dk", "dv"), ours, expected, strict=True):
         assert got.dtype == dtype
         within = 4 * rounding * np.abs(want).max() + 1e-6
         np.testing.assert_allclose(np.float64(got), want, 0, within, err_msg=f"{part} of {case}")
         assert not np.asarray(got)[~want.any(-1) & (part == "out")].any()
+    np.testing.assert_allclose(our_residual, residual, 1e-6, 2 * rounding, err_msg=str(case))
     if by_scale:
         np.testing.assert_allclose(by_scale["scale"], d_scale, 0, 16 * rounding * terms)
 
@@ -104,6 +143,6 @@ def check_an_offset(dtype, queries, **how):
     (q, g), (k, v) = (rng.standard_normal((2, 1, n, 1, 64)) for n in (queries, 1024))
     arrays = [x.astype(jnp.dtype(dtype)) for x in (q, k, v + 100, g)]
     ours = jax.jit(functools.partial(both_passes, flash.attention, how))(*arrays)
-    for got, want in zip(ours, truth({}, *arrays)[0], strict=True):
+    for got, want in zip(ours, truth({}, *arrays)[0][:4], strict=True):
         within = 2 * float(jnp.finfo(dtype).eps) * abs(want).max()
         np.testing.assert_allclose(np.float64(got), want, 0, within)

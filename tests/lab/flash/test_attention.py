@@ -12,6 +12,7 @@ import pytest
 import pallas_lab as lab
 from pallas_lab import flash
 from pallas_lab.diagnosis.analysis.launches import trace
+from pallas_scan.children import run_python
 from pallas_scan.compat import gpu_interpreter, jax_is_before, pallas_module
 from pallas_scan.hardware import device_for
 from tests.lab.flash import attention_cases
@@ -57,8 +58,10 @@ def test_random_problems(seed):
         "key_value_seq_lengths": rng.integers(0, keys + 1, 2).tolist(),
         "segment_ids": rng.integers(-1, 2, (2, 5)).repeat(39, 1)[:, :keys].tolist(),
     }
+    options["query_offset"] = rng.integers(-20, keys + 20, 2).tolist()
+    options["mask"] = rng.random((2, 1, 1, keys)) < 0.8
+    options["segment_ids"] = rng.integers(0, 2, (2, queries)).tolist(), options["segment_ids"]
     options = {name: value for name, value in options.items() if rng.random() < 0.5}
-    queries = keys if "segment_ids" in options else queries
     shape = 2, queries, keys, int(rng.choice([1, 3])), 1, int(rng.choice([8, 64]))
     dtype = "bfloat16" if seed % 2 and device_for().capability != (7, 5) else "float16"
     attention_cases.check((shape, options), dtype, implementation="mma")
@@ -208,6 +211,15 @@ HEADS = [shaped(1, 64, 4, 64)] * 3
         (HEADS, {"query_seq_lengths": [1, 2]}, ValueError, "query_seq_lengths must have shape"),
         (HEADS, {"key_value_seq_lengths": [1.0]}, TypeError, "key_value_seq_lengths must hold"),
         (HEADS, {"segment_ids": [[0]]}, ValueError, "segment_ids must have shape"),
+        (HEADS, {"segment_ids": ([[0] * 64], [[0]])}, ValueError, r"segment_ids\[1\] must have"),
+        (HEADS, {"segment_ids": [[0] * 64, [0]]}, ValueError, r"segment_ids\[0\] must have"),
+        ([shaped(1, 2, 4, 64), *HEADS[1:]], {"segment_ids": [[0] * 64]}, ValueError, "be a pair"),
+        (HEADS, {"query_offset": 1.0}, TypeError, "query_offset must hold integers"),
+        (HEADS, {"query_offset": [1, 2]}, ValueError, "query_offset must have shape"),
+        (HEADS, {"mask": np.ones(64)}, TypeError, "mask must hold booleans"),
+        (HEADS, {"mask": np.ones((2, 64), bool)}, ValueError, "mask must broadcast"),
+        (HEADS, {"bias": np.ones(64, bool)}, TypeError, "bias must hold real"),
+        (HEADS, {"return_residual": 1}, TypeError, "return_residual must"),
         (HEADS, {"implementation": "cudnn"}, ValueError, "implementation must be"),
         (HEADS, {"interpret": 1}, TypeError, "interpret must be"),
     ],
@@ -228,3 +240,53 @@ def test_a_t4_says_what_its_tensor_cores_take(simulate):
 def test_mma_says_which_shapes_it_takes():
     with pytest.raises(ValueError, match="multiples of 64, 16 and 8"):
         lab.mma(jnp.zeros((32, 8)), jnp.zeros((32, 16), "f2"), jnp.zeros((16, 8), "f2"))
+
+
+@pytest.mark.parametrize("shape", [(2, 4, 300, 9), (4, 1, 9), (2, 1, 300, 1), ()])
+def test_any_mask_and_a_bias_are_as_in_jax(shape):
+    rng = np.random.default_rng(0)
+    q, k, v = (rng.standard_normal((2, n, h, 8), "float32") for n, h in ((300, 4), (9, 2), (9, 2)))
+    bias, mask = np.float32(rng.standard_normal(shape)), np.array(rng.random(shape) < 0.7)
+    mask |= np.arange(shape[-1]) == 0 if shape else True  # JAX differs where nothing is seen.
+
+    def gradients(f):
+        def loss(*arrays):
+            return jnp.sin(f(*arrays, mask, is_causal=True)).sum()
+
+        return jax.jit(jax.value_and_grad(loss, (0, 1, 2, 3)))(q, k, v, bias)
+
+    found = map(jax.tree.leaves, map(gradients, (flash.attention, jax.nn.dot_product_attention)))
+    for got, want in zip(*found, strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4)
+
+
+@needs_mma
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"bias": np.zeros(64)}, "no bias"),
+        ({"mask": np.eye(64, dtype=bool)}, r"this is \(1, 1, 64, 64\)"),
+    ],
+)
+def test_a_bias_or_a_general_mask_takes_xla_with_a_warning(simulate, options, reason):
+    simulate("T4")
+    with pytest.warns(RuntimeWarning, match=reason):
+        assert trace(functools.partial(flash.attention, **options), *HEADS)[1] == []
+    assert len(trace(functools.partial(flash.attention, mask=np.ones(64, bool)), *HEADS)[1]) == 1
+
+
+@pytest.mark.once
+def test_a_model_imports_attention_alone_and_jax_is_not_patched():
+    program = """
+import sys
+from pallas_lab import flash
+from pallas_scan import compat
+assert not {"matplotlib", "tqdm", "pallas_lab.devices"} & set(sys.modules)
+x = flash.jnp.ones((1, 8, 1, 16), "float16")
+flash.attention(x, x, x, interpret=True)
+assert compat.teach_interpreters.cache_info().misses == 0
+import pallas_lab
+assert all(getattr(pallas_lab, name) for name in dir(pallas_lab))
+assert compat.teach_interpreters.cache_info().misses == 0
+"""
+    run_python("-c", program)

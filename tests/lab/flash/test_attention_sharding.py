@@ -29,7 +29,7 @@ def problem(key_heads):
 
 
 def assert_right(results, arrays):
-    for got, want in zip(results, truth(OPTIONS, *arrays)[0], strict=True):
+    for got, want in zip(results, truth(OPTIONS, *arrays)[0][:4], strict=True):
         np.testing.assert_allclose(np.float64(got), want, 0, 2**-9 * abs(want).max())
 
 
@@ -78,3 +78,16 @@ def test_the_native_kernels_lower_on_a_mesh(by_hand):
         traced = (in_a_shard_map() if by_hand else f).trace(*[like] * 4)
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("custom_call @mosaic_gpu") == 3
+
+
+@pytest.mark.parametrize(
+    ("implementation", "shape"), [("mma", (2, 1, 1, 70)), ("xla", (1, 4, 70, 70))]
+)
+def test_an_offset_a_mask_and_the_residual_are_cut_too(mesh, implementation, shape):
+    arrays = problem(2)
+    options = {"is_causal": True, "query_offset": 3, "mask": np.indices(shape).sum(0) % 3 > 0}
+    f = functools.partial(flash.attention, implementation=implementation, return_residual=True)
+    out, residual = f(*(jax.device_put(x, BOTH) for x in arrays[:3]), **options)
+    expected = truth(options, *arrays)[0]
+    np.testing.assert_allclose(np.float64(out), expected[0], 0, 2**-9 * abs(expected[0]).max())
+    np.testing.assert_allclose(residual, expected[4], 0, 2**-10)
