@@ -37,7 +37,8 @@ GATED_SHAPES = (results.HEADLINE_SHAPE, (1, 10_000, 1000), (32, 1000, 128), (1, 
 SELECTIVE, SELECTIVE_SHAPE = "selective", (1, 1024, 1536)  # Mamba's scan.
 # For accelerators: so few lanes that `fused_scan` cuts time into chunks.
 LONG_SHAPES = {GATED: (1, 65536, 256), SELECTIVE: (1, 4096, 1536)}
-ATTENTION, DECODING = "attention", "decoding"
+ATTENTION, DECODING, SPECULATIVE = "attention", "decoding", "speculative"
+NEW_QUERIES = {ATTENTION: 0, DECODING: 1, SPECULATIVE: attention.DRAFTED}  # Against a cache.
 ATTENTION_SHAPE, DECODING_SHAPE = (1, 4096, 8 * 128), (8, 8192, 8 * 128)
 HOPPER_ATTENTION_SHAPE = (4, 4096, 16 * 128)  # The one that papers quote. XLA needs about 20 GB.
 CPU_LOOP_LIMIT = 100  # Steps. A CPU's time to compile the unrolled loop grows as their square.
@@ -73,7 +74,7 @@ class Heat:
 
     @property
     def tolerance(self) -> float:
-        return attention.TOLERANCE if self.sweep in (ATTENTION, DECODING) else TOLERANCE
+        return attention.TOLERANCE if self.sweep in NEW_QUERIES else TOLERANCE
 
     def problem(self) -> tuple[tuple[np.ndarray, ...], Any]:
         """The arguments, and the right answer."""
@@ -81,9 +82,9 @@ class Heat:
             batch, steps, channels = self.shape
             args, truth = gated_example((steps, batch, channels))
             return (args, truth) if self.mode == "grad" else (args[:2], truth[0])
-        if self.sweep in (ATTENTION, DECODING):
-            args, truth = attention.example(self.shape, decoding=self.sweep == DECODING)
-            if self.sweep == DECODING:
+        if self.sweep in NEW_QUERIES:
+            args, truth = attention.example(self.shape, decoding=NEW_QUERIES[self.sweep])
+            if NEW_QUERIES[self.sweep]:
                 return args, truth[0]
             return (args, truth) if self.mode == "grad" else (args[:-1], truth[0])
         if self.sweep == SELECTIVE:
@@ -192,7 +193,8 @@ def _attention_heats(quick: bool) -> Iterator[Heat]:
         yield Heat(shape, "BTC", "jit", cases, ATTENTION)
         yield Heat(shape, "BTC", "grad", list(map(_with_gradients, cases)), ATTENTION)
     cases = [Case(*named) for named in attention.contenders(card, decoding=True).items()]
-    yield Heat(tiny if quick else DECODING_SHAPE, "BTC", "jit", cases, DECODING)
+    for sweep in (DECODING, SPECULATIVE):
+        yield Heat(tiny if quick else DECODING_SHAPE, "BTC", "jit", cases, sweep)
 
 
 def _scan_heats(sweep: str, shape: Shape) -> list[Heat]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import math
 import statistics
 from collections.abc import Sequence
 
@@ -12,9 +13,9 @@ from pallas_lab.bench.cases import (
     ATTENTION,
     BANDWIDTH_SHAPE,
     BASELINE,
-    DECODING,
     FLOOR,
     GATED,
+    NEW_QUERIES,
     SELECTIVE,
     TUNED,
     Shape,
@@ -94,14 +95,19 @@ def _attention(runs: Sequence[Run]) -> list[str]:
     """A row for each implementation on each problem, or nothing if none was timed."""
     body = []
     for run in runs:
+        copy = run.timings(BANDWIDTH_SHAPE).get(FLOOR.name)
         for r in run.results:
-            if r.sweep not in (ATTENTION, DECODING) or not r.timing:
+            if r.sweep not in NEW_QUERIES or not r.timing:
                 continue
-            decoding, both, ms = r.sweep == DECODING, r.mode == "grad", r.timing.median
+            decoding, both, ms = r.sweep != ATTENTION, r.mode == "grad", r.timing.median
             rate = attention.rate(r.shape, ms, decoding=decoding, both_passes=both)
             xla = run.timings(r.shape, r.layout, r.mode, r.sweep).get("XLA")
-            problem = str(r.shape), "decoding" if decoding else "both" if both else "forward"
+            problem = str(r.shape), r.sweep if decoding else "both" if both else "forward"
             speed = f"{number(rate)} {'GB/s' if decoding else 'TFLOP/s'}"
+            if decoding and copy:  # It reads and writes four bytes for each element.
+                speed += (
+                    f", {rate * 1e6 * copy.median / (8 * math.prod(BANDWIDTH_SHAPE)):.0%} of a copy"
+                )
             gain = f"{xla.median / ms:.2f}×" if xla else ""
             body.append((run.device, *problem, r.name, number(ms), speed, gain))
     header = ("", "(B, T, C)", "passes", "implementation", "ms", "rate", "vs XLA")

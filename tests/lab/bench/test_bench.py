@@ -61,6 +61,7 @@ def test_quick_run_keeps_every_other_file(tmp_path, capsys):
         cases.SELECTIVE,
         cases.ATTENTION,
         cases.DECODING,
+        cases.SPECULATIVE,
     }
     assert "TFLOP/s" in tables.report(run) and "GB/s" in tables.report(run)
     assert {"loop", "scan", "scan unroll=8", "indrnn", "copy"} <= set(run.timings((2, 16, 128)))
