@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import importlib.util
+import math
 import re
 import subprocess
 import sys
@@ -25,6 +26,8 @@ class MachineCode:
     spilled_bytes: int
     sass: str
     shared_bytes: int = 0  # For each program.
+    programs: int = 0
+    threads: int = 0  # In each program.
 
     @property
     def instructions(self) -> dict[str, int]:
@@ -86,15 +89,29 @@ def _nvidia_tool(name: str, *arguments: object) -> str:
     return done.stdout + done.stderr
 
 
-def _shared_at_launch(path: Path, name: str) -> int:
-    """The shared memory that a launch asks for, which is in the dumps beside a PTX file."""
-    if "mosaic_gpu_kernel" in name:
-        # Nine arguments size the grid, the cluster and the program. The tenth is shared memory.
-        launch = re.findall(MOSAIC_LAUNCH, path.with_suffix(".ll").read_text())[0]
-        return int(re.findall(r"i32 (\d+)", launch)[9])
-    listing = "".join(file.read_text() for file in path.parent.glob("*thunk_sequence.txt"))
-    found = re.search(rf"\b{name}\b.*(?:shmem_bytes=|shared_memory: )(\d+)", listing)
-    return int(found[1]) if found else 0
+def sizes_in_thunk(line: str) -> dict[str, int]:
+    """How XLA launches a kernel of its own, from its line in the schedule."""
+    found = {}
+    for field, pattern in (
+        ("programs", r"blocks: {(.*?)}"),
+        ("threads", r"threads/block: {(.*?)}"),
+        ("shared_bytes", r"(?:shmem_bytes=|shared_memory: )(\d+)"),
+    ):
+        if (given := re.search(pattern, line)) and given[1] != "0":
+            found[field] = math.prod(map(int, given[1].split(",")))
+    return found
+
+
+def _sizes_at_launch(path: Path, name: str) -> dict[str, int]:
+    """They are in the dumps beside a PTX file."""
+    if "mosaic_gpu_kernel" not in name:
+        listing = "".join(file.read_text() for file in path.parent.glob("*thunk_sequence.txt"))
+        return sizes_in_thunk("".join(re.findall(rf"\b{name}\b.*", listing)[:1]))
+    # Nine arguments size the grid, the cluster and the program. The tenth is shared memory.
+    launch = re.findall(MOSAIC_LAUNCH, path.with_suffix(".ll").read_text())[0]
+    sizes = [int(size) for size in re.findall(r"i32 (\d+)", launch)]
+    found = {"programs": math.prod(sizes[:3]), "threads": math.prod(sizes[6:9])}
+    return found | ({"shared_bytes": sizes[9]} if sizes[9] else {})
 
 
 def assemble(path: Path, target: Device, named: str) -> list[MachineCode]:
@@ -114,6 +131,6 @@ def assemble(path: Path, target: Device, named: str) -> list[MachineCode]:
         spilled = sum(map(int, re.findall(r"(\d+) bytes spill", report)))
         declared = sum(map(int, re.findall(r"(\d+) bytes smem", report)[:1]))
         sass = _nvidia_tool("nvdisasm", "-c", binary)
-        shared = _shared_at_launch(path, name) or declared
-        kernels.append(MachineCode(name, registers, spilled, sass, shared))
+        sizes = {"shared_bytes": declared} | _sizes_at_launch(path, name)
+        kernels.append(MachineCode(name, registers, spilled, sass, **sizes))
     return kernels

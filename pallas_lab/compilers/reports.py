@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,11 +15,13 @@ import numpy as np
 
 from pallas_lab.compilers import jobs
 from pallas_lab.compilers.compiler import compile_for
+from pallas_lab.compilers.machine_code import MachineCode
+from pallas_lab.compilers.occupancy import limits
 from pallas_lab.compilers.schedule import Scheduled
 from pallas_lab.diagnosis.analysis.tracing import why_interpreted
 from pallas_lab.diagnosis.mistakes import summary
 from pallas_lab.show import display
-from pallas_scan.hardware import DEVICES
+from pallas_scan.hardware import DEVICES, Device
 
 __all__ = ["compile_reports"]
 
@@ -31,7 +33,12 @@ _COLUMNS = {
     "shared bytes": "shared_bytes",
     "loads in flight": "loads_in_flight",
     "barriers": "barriers",
+    "programs": "programs",
+    "fit on a core": "programs_per_core",
+    "limited by": "limited_by",
+    "waves": "waves",
 }
+_MOST_NAMED = 4  # Of the launches that leave the card idle.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +58,11 @@ class Report:
     barriers: int = 0  # In one turn of that loop.
     shared_bytes: int = 0  # Shared memory for each program.
     instructions: dict[str, int] = dataclasses.field(default_factory=dict)  # In the whole kernel.
+    programs: int = 0  # Nsight Compute's grid size.
+    programs_per_core: int = 0  # How many fit on one at a time: the least of its block limits.
+    limited_by: str = ""  # Which that is: "registers", "shared memory", "warps" or "SM".
+    waves: float = 0  # The programs, over as many as the whole card holds at a time.
+    idle: str = ""  # A sentence, if a launch would leave most of the cores idle.
     rows: list[list[str]] = dataclasses.field(default_factory=list)  # One for each launch.
 
     def __repr__(self) -> str:
@@ -60,7 +72,7 @@ class Report:
         facts += [f"Scratch memory: {self.scratch_bytes:,} bytes."]
         facts += [f"{name.capitalize()}: {count}." for name, count in self.collectives.items()]
         table = [display.markdown_table(("launch", "times", *_COLUMNS), self.rows)]
-        return "\n\n".join([" ".join(facts), *(table if self.rows else [])])
+        return "\n\n".join([" ".join(facts), *(table if self.rows else []), self.idle]).strip()
 
     _repr_markdown_ = __repr__
 
@@ -74,12 +86,29 @@ class Reports(dict[str, Report]):
     _repr_markdown_ = __repr__
 
 
-def _row(launch: Scheduled) -> list[str]:
-    figures = (
-        sorted({getattr(code, field) for code in launch.code}) for field in _COLUMNS.values()
-    )
-    cells = (" or ".join(f"{n:,}" for n in numbers) for numbers in figures)
+def _figures(card: Device, code: MachineCode) -> dict[str, Any]:
+    """What a report has in each of its columns."""
+    room = limits(card, max(code.threads, 1), code.registers, code.shared_bytes)
+    least = min(room, key=room.__getitem__)
+    waves = float(f"{code.programs / (card.cores * max(room[least], 1)):.3g}")
+    found = {"programs_per_core": room[least], "limited_by": least, "waves": waves}
+    return {field: getattr(code, field, found.get(field)) for field in _COLUMNS.values()}
+
+
+def _row(card: Device, launch: Scheduled) -> list[str]:
+    figures = [_figures(card, code) for code in launch.code]
+    columns = (sorted({each[field] for each in figures}) for field in _COLUMNS.values())
+    cells = (" or ".join(x if isinstance(x, str) else f"{x:,}" for x in xs) for xs in columns)
     return [f"`{launch.name}`", f"{launch.times:,}", *cells]
+
+
+def _idle(card: Device, launches: Sequence[Scheduled]) -> str:
+    """A program never spans two cores, so a launch with few programs uses few cores."""
+    used = ((launch.name, code.programs) for launch in launches for code in launch.code)
+    small = list(dict.fromkeys(f"`{name}` uses {n}" for name, n in used if 0 < n < card.cores / 2))
+    if len(small) > _MOST_NAMED:
+        small[_MOST_NAMED:] = [f"and {len(small) - _MOST_NAMED} more launches use under half"]
+    return f"Most of the {card.cores} cores would be idle: {', '.join(small)}." if small else ""
 
 
 def _refusal(error: Exception) -> str:
@@ -98,20 +127,17 @@ def _report(target: str, f: Callable[..., Any], args: Any, options: dict[str, An
         return Report(time.perf_counter() - start, _refusal(error))
     collectives = dict(collections.Counter(re.findall(_COLLECTIVE, compiled.hlo)))
     report = Report(round(compiled.seconds, 2), None, compiled.scratch_bytes, collectives)
-    rows = list(map(_row, compiled.schedule))
-    report = dataclasses.replace(report, launches=compiled.launches, rows=rows)
+    card = DEVICES[target]
+    rows, idle = [_row(card, x) for x in compiled.schedule], _idle(card, compiled.schedule)
+    report = dataclasses.replace(report, launches=compiled.launches, rows=rows, idle=idle)
     kernels = [*compiled.kernels, *(code for launch in compiled.schedule for code in launch.code)]
     if not kernels:
         return report
     code = max(kernels, key=lambda kernel: len(kernel.sass))
     return dataclasses.replace(
         report,
-        registers=code.registers,
-        spilled_bytes=code.spilled_bytes,
-        loads_in_flight=code.loads_in_flight,
+        **_figures(card, code),
         load_bits=code.load_bits,
-        barriers=code.barriers,
-        shared_bytes=code.shared_bytes,
         instructions=code.instructions,
         loop=[" ".join(m[1].split()) for x in code.loop if (m := re.search(r"\*/(.*);", x))][
             :_LOOP_LINES

@@ -7,8 +7,9 @@ import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from pallas_lab.compilers.machine_code import MachineCode
+from pallas_lab.compilers.machine_code import MachineCode, sizes_in_thunk
 
 _MOSAIC_SUFFIX = "_mosaic_gpu_kernel"
 # Mosaic GPU dumps a kernel only the first time that a process compiles it.
@@ -59,5 +60,7 @@ def schedule(folder: Path, hlo: str, kernels: Sequence[MachineCode]) -> list[Sch
             launches.append(Scheduled(name or "a Pallas kernel", times, code))
         elif re.fullmatch(r"\w*Kernel|CustomCall|Copy|\w*Gemm|\w*Matmul", kind):
             name = _found(r"kernel=(\w+)", line, kind)
-            launches.append(Scheduled(name, times, tuple(k for k in kernels if k.name == name)))
+            sizes: dict[str, Any] = sizes_in_thunk(line)  # Launches may share their code.
+            code = tuple(dataclasses.replace(k, **sizes) for k in kernels if k.name == name)
+            launches.append(Scheduled(name, times, code))
     return launches

@@ -158,6 +158,9 @@ SLIPS = [
     ("21b", "plgpu.wait_smem_to_gmem(0)", "pass", "may end before its copy"),
     ("21b", "    tile[...] =", "    plgpu.barrier_wait(ring[2].at[1])\n    tile[...] =", r"line 2, `plgpu.barrier_wait.*would never end"),
     ("21c", "buffers(SLOTS)", "[*buffers(SLOTS)[:2], plgpu.Barrier(num_arrivals=3, num_barriers=SLOTS)]", "too few arrivals"),
+    ("23a", "jnp.where(part == 0, 1.0, 0.0) * ", "", "Each part has added the bias"),
+    ("23b", "(row & 15) - 8", "row & 15", "values are wrong"),
+    ("23c", "total * jnp.exp(most - top) + ", "total + ", "values are wrong"),
     ("21c", "quarter * part", "0", "row 0, column 0"),
     ("22a", " + 0.01 * total * total", "", "cross-entropy alone"),
     ("22b", "0.02", "0.01", "factor of 2"),
@@ -205,6 +208,18 @@ def logsumexp_kernel(x_ref, out_ref):
     most = x_ref[...].max(axis=1, keepdims=True)
     out_ref[...] = most + jnp.log(jnp.exp(x_ref[...] - most).sum(axis=1, keepdims=True))
 """, "reads 384 columns at a time"),
+    ("23b", """
+def four_bit_product(x, w, scales):
+    return in_parts(product_kernel, (w, scales), x).sum(0)
+""", "two weights in each byte"),
+    ("23c", """
+def long_cross_entropy(logits, targets):
+    def kernel(logits_ref, targets_ref, out_ref):
+        i = pl.program_id(0)
+        row = logits_ref[i]
+        out_ref[i] = row.max() + jnp.log(jnp.exp(row - row.max()).sum()) - logits_ref[i, targets_ref[i]]
+    return lab.pallas_call(kernel, jax.ShapeDtypeStruct(targets.shape, "float32"), grid=(len(targets),))(logits, targets)
+""", "too_large"),
     ("19b", """
 def gated_kernel(x_ref, w_ref, v_ref, out_ref, gate, value):
     spec = partial(plgpu.BlockSpec, transforms=SWIZZLED)

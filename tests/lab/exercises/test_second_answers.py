@@ -620,6 +620,43 @@ def grouped(x, w, sizes):
     like = jax.ShapeDtypeStruct(x.shape, x.dtype)
     return launch(kernel, like, (len(x) // BLOCK,), x, w, ends - sizes, ends)
 """,
+    "23a": """
+def with_bias(total, bias, part):
+    return total + bias * (part == 0).astype(jnp.float32)
+""",
+    "23b": """
+def four_bit_product(x, w, scales):
+    half = len(w) // 2
+    packed = ((w[:half] & 15) | (w[half:] << 4)).astype(jnp.int8)
+
+    def kernel(x_ref, packed_ref, scales_ref, out_ref):
+        mine = pl.ds(128 * pl.program_id(0), 128)
+
+        def step(i, total):
+            byte = packed_ref[i, mine].astype(jnp.int32)
+            total += x_ref[i] * ((byte << 28) >> 28).astype(jnp.float32)
+            return total + x_ref[half + i] * (byte >> 4).astype(jnp.float32)
+
+        out_ref[mine] = lax.fori_loop(0, half, step, jnp.zeros(128)) * scales_ref[mine]
+
+    launch = lab.pallas_call(kernel, jax.typeof(scales), grid=(len(scales) // 128,))
+    return launch(x, packed, scales)
+""",
+    "23c": """
+def long_cross_entropy(logits, targets):
+    def kernel(logits_ref, targets_ref, out_ref):
+        i, pieces = pl.program_id(0), logits.shape[1] // 128
+
+        def piece(j):
+            return logits_ref[i, pl.ds(128 * j, 128)]
+
+        top = lax.fori_loop(0, pieces, lambda j, m: jnp.maximum(m, piece(j).max()), -1e30)
+        total = lax.fori_loop(0, pieces, lambda j, s: s + jnp.exp(piece(j) - top).sum(), 0.0)
+        out_ref[i] = top + jnp.log(total) - logits_ref[i, targets_ref[i]]
+
+    losses = jax.ShapeDtypeStruct(targets.shape, jnp.float32)
+    return lab.pallas_call(kernel, losses, grid=targets.shape)(logits, targets)
+""",
     "21a": """
 def by_hand(a, b):
     def kernel(a_ref, b_ref, out_ref, *ring):

@@ -1,0 +1,60 @@
+"""Lesson 23: its model against Hugging Face's own, and what it promises of its kernels."""
+
+import json
+
+import numpy as np
+import pytest
+
+from pallas_lab.compilers import jobs, reports
+from tests.course.editing import run_edited
+from tools import lessons
+from tools.cells import code_cells, run_cell
+
+pytestmark = pytest.mark.once
+LESSON = lessons()[22]
+
+# From transformers 5.27.1 and PyTorch 2.13 on a CPU, with the lesson's MODEL:
+#     theirs = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+#     theirs(torch.tensor([TOKENS])).logits
+TEXT = "The capital of France is Paris, and the capital of Italy is"
+TOKENS = [504, 3575, 282, 4649, 314, 7042, 28, 284, 260, 3575, 282, 7158, 314]
+CHOICES = [198, 282, 260, 28, 7042, 30, 260, 357, 2240, 282, 4649, 314, 7268]
+POSITIONS, COLUMNS = [0, 4, 12], [0, 260, 7042, 7268, 49151]
+LOGITS = [
+    [16.3669, 22.9514, 12.0378, 11.1502, 5.4319],
+    [2.2431, 15.3968, 15.9655, 7.4339, -10.581],
+    [-2.0295, 10.1964, 8.5431, 15.2692, -14.3162],
+]
+
+
+def test_the_plain_model_gives_hugging_faces_logits(missing):
+    scope = {"__name__": "__main__"}
+    for name, source in code_cells(LESSON, "model").items():
+        run_cell(name, source, scope, LESSON.parent)
+    weights, model = scope["weights"], scope["plain_model"]
+    if len(weights["layers"]) != 30:
+        missing("needs to download the model")
+    assert scope["encode"](TEXT) == TOKENS
+    with scope["jax"].default_matmul_precision("highest"):
+        first, caches = model(weights, TOKENS[:9], scope["empty_caches"]("float32"), 0)
+        logits = np.concatenate([first, model(weights, TOKENS[9:], caches, 9)[0]])
+    assert logits.argmax(1).tolist() == CHOICES
+    np.testing.assert_allclose(logits[np.ix_(POSITIONS, COLUMNS)], LOGITS, atol=2e-3)
+
+
+def test_with_no_download_it_says_so_and_goes_on(tmp_path):
+    edits = {'one sentence.", 40': 'one sentence. Merci, 谢谢!", 3'}
+    shown = run_edited(
+        23, edits, "assert len(written) == 3", HF_HOME=str(tmp_path), HF_HUB_OFFLINE="1"
+    )
+    assert shown.count("so we use two layers of random weights") == 1
+    assert "needs the real compilers" not in shown
+
+
+def test_a_layer_takes_half_the_launches_and_spills_nothing():
+    plain, ours = (
+        reports.parse(json.loads((jobs.RECORDS / f"23-{name}.json").read_text())).popitem()[1]
+        for name in ("plain", "kernels")
+    )
+    assert 0 < ours.launches <= plain.launches / 2
+    assert {row[3] for row in ours.rows} == {"0", ""}  # A copy has no code.
