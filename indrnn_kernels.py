@@ -499,9 +499,8 @@ def indrnn(
         lengths: The steps in each sequence: x without its time and channel axes. Later
             steps leave the state as it is, whatever x holds there. Traced lengths cannot
             be checked, and are clipped to the time axis.
-        backend: "auto" suits the device. A named back end is never swapped for
-            another. "xla" is `lax.scan`, and the one with forward-mode and second
-            derivatives.
+        backend: "auto" suits the device. "mosaic_gpu" or "mosaic_tpu" runs or says why not.
+            "xla" is `lax.scan`, and the one with forward-mode and second derivatives.
         interpret: None runs the kernel natively where the device can, and interprets
             it elsewhere. False also lets you compile for a device that is absent.
         config: Block sizes, in place of those that suit the shape, dtype and device.

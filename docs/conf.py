@@ -1,57 +1,44 @@
 """The Sphinx settings of `make site`. Its source is the whole repository, read and not run."""
 
-import json
-from typing import Any
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from tools.site import pages
 
 project = html_title = "Pallas, from hello-world to IndRNN"
-extensions = ["myst_nb"]
+extensions = [
+    "myst_nb",
+    "sphinx.ext.autodoc",
+    "sphinx.ext.napoleon",
+    "sphinx.ext.viewcode",
+    "sphinx_copybutton",
+    "tools.site.extension",
+]
+root_doc = "README"
+include_patterns = ["*.md", "docs/*.md", "docs/*.rst", "notebooks/*.ipynb"]
+exclude_patterns = [".*"]
+smartquotes = False  # They would spoil code that is quoted in prose.
+
 html_theme = "sphinx_book_theme"
-html_theme_options = {
-    "use_download_button": True,
+html_theme_options: dict[str, object] = {
     "home_page_in_toc": True,
     "navbar_persistent": [],  # The sidebar has a search box already.
+    "footer_content_items": [],
 }
-root_doc = "README"
-include_patterns = ["*.md", "docs/*.md", "notebooks/*.ipynb", "pallas_lab/exercises/*.md"]
-exclude_patterns = [".*"]
+if (github := pages.on_github()) is not None:
+    html_theme_options |= {"repository_url": github.url, "use_repository_button": True}
+html_static_path = ["../tools/site/static"]
+html_css_files = ["course.css"]
+html_math_renderer = "mathml"
 
 nb_execution_mode = "off"
 nb_render_markdown_format = "myst"  # The lessons' tables are Markdown outputs.
 myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 3
 
-_CONTENTS = """
-```{toctree}
-:caption: Lessons
-:glob:
-:hidden:
-
-notebooks/*
-pallas_lab/exercises/solutions
-```
-
-```{toctree}
-:caption: Manual
-:glob:
-:hidden:
-
-docs/*
-CHANGELOG
-```
-"""
-
-
-def _adapt(_: Any, name: str, source: list[str]) -> None:
-    """Give the README the table of contents, and fold the cells that JupyterLab folds."""
-    if name == root_doc:
-        source[0] += _CONTENTS
-    elif name.startswith("notebooks/"):
-        notebook = json.loads(source[0])
-        for cell in notebook["cells"]:
-            if cell["metadata"].get("jupyter", {}).get("source_hidden"):
-                cell["metadata"].setdefault("tags", []).append("hide-input")
-        source[0] = json.dumps(notebook)
-
-
-def setup(app: Any) -> None:
-    app.connect("source-read", _adapt)
+default_role = "code"
+autodoc_typehints = "none"
+autodoc_preserve_defaults = True
+toc_object_entries_show_parents = "hide"

@@ -10,12 +10,12 @@ from pathlib import Path
 from tools import ROOT, lessons
 
 BADGE = "[![Open in Colab](https://colab.research.google.com/assets/colab-badge.svg)]"
-_OLD_BADGE = re.compile(rf"\n\n{re.escape(BADGE)}\(\S+\)")
+OLD_BADGE = re.compile(rf"\n\n{re.escape(BADGE)}\(\S+\)")
 
 
 def _with_badge(text: str, url: str, branch: str, lesson: Path) -> str:
     """Put the badge, if any, under the title."""
-    title, newline, rest = _OLD_BADGE.sub("", text).partition("\n")
+    title, newline, rest = OLD_BADGE.sub("", text).partition("\n")
     if github := re.fullmatch(r"https://github\.com/([^/]+/[^/]+?)(\.git)?/?", url):
         link = f"https://colab.research.google.com/github/{github[1]}/blob/{branch}"
         title += f"\n\n{BADGE}({link}/notebooks/{lesson.name})"

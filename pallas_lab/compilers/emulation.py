@@ -180,9 +180,14 @@ def emulate(target: str, f: Callable[..., Any], *args: Any, record: str | None =
         run = emulate("T4", transpose, x)
         run.result, run.launches[0].sectors, run.launches[0].bank_conflicts
 
-    `f` is jitted, and what it does outside its kernels is not counted. This needs the compilers.
-    Without them it returns the `record`, if that was made from this very code. It says nothing
-    about time.
+    `f` is jitted, and what it does outside its kernels is not counted. This needs the compilers,
+    and says nothing about time.
+
+    Args:
+        target: The GPU to compile for.
+        f: A function that launches kernels.
+        *args: Its arguments. Arrays must be small, and not only shapes.
+        record: As for `compile_reports`. A record has the counts or the fault, but no `result`.
 
     Raises:
         Fault: On that card, a kernel would go outside a Ref, race, or deadlock.

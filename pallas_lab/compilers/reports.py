@@ -165,11 +165,17 @@ def compile_reports(
 
         compile_reports("H100", {"mine": my_kernel}, x)["mine"].registers
 
-    Each argument is a pytree of arrays or shapes. A report displays as a row for each launch.
-    Its `refusal` says why a function did not compile, or that it would be interpreted.
-    Without the compilers, this returns the `record`, if that was made from this very code.
-    For several TPU chips, `mesh` gives the size of each axis, and `specs` a `jax.P` for each
-    argument.
+    A report displays as a row for each launch. Its `refusal` says why a function did not compile,
+    or that it would be interpreted.
+
+    Args:
+        target: The device to compile for.
+        functions: Each function, under the name that its report will have.
+        *args: Pytrees of arrays or of shapes, which every function takes.
+        record: The name of a result that ships with the course. Without the compilers that is
+            returned, if it was made from this very code.
+        mesh: For several TPU chips, the size of each axis.
+        specs: With `mesh`, a `jax.P` for each argument.
     """
     if target not in DEVICES:
         raise ValueError(f"target must be one of {tuple(DEVICES)}, got {target!r}.")

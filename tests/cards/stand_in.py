@@ -28,7 +28,7 @@ _ALLOWANCE, _COST_OF_AN_INSTRUCTION, _MOST_BYTES = 6e7, 2000, 2**24
 
 @dataclasses.dataclass
 class Tally:
-    """Distinct native kernels, and how many of them have had their PTX executed."""
+    """Distinct native kernels, and how many of them have had their PTX executed to its end."""
 
     compiled: int = 0
     emulated: int = 0
@@ -79,7 +79,7 @@ class _Native:
         self._interpreter = functools.cache(functools.partial(_interpreter, call))
         self._mesh = jax.sharding.get_abstract_mesh()
         if DEVICES[card].kind == "gpu":
-            with contextlib.suppress(Unsupported):
+            with contextlib.suppress(*[Unsupported] * compat.jax_is_before(0, 11)):
                 self._emulation = Emulation(card, call)
         else:
             build(card, functools.partial(call.bind, debug=False), *call.inputs)
@@ -97,7 +97,9 @@ class _Native:
                 outputs, launch = self._emulation.run(
                     *inputs, most_instructions=self._allowance / cost
                 )
-            except Unsupported:
+            except Unsupported as reason:
+                if "lacks" in str(reason):  # Only its length excuses a kernel.
+                    raise
                 self._allowance = 0
             else:
                 self._allowance -= cost * launch.instructions

@@ -8,8 +8,8 @@ from tests.cards.rehearsal import rehearse
 from tools import lessons
 
 # The lessons whose own kernels, and whose exercises' solutions, are all native on each card.
-NATIVE = {1, 2, 3, 4, 5, 7, 8, 9, 10, 11, 13, 17, 18, 20, 22}
-WHOLLY_NATIVE = {"T4": NATIVE, "A100": NATIVE, "H100": NATIVE | {19}}
+NATIVE = {1, 2, 3, 4, 5, 7, 8, 9, 10, 11, 13, 17, 18, 20, 22, 23}
+WHOLLY_NATIVE = {"T4": NATIVE, "A100": NATIVE, "H100": NATIVE | {19, 21}}
 # The lessons that have no native kernel on a device.
 INTERPRETED = {
     "T4": {12, 15, 16, 21},
@@ -17,7 +17,7 @@ INTERPRETED = {
     "A10G": set(),
     "H100": {15, 16},
     "RTX 5090": set(),
-    "v5e": {18, 19, 20, 21},
+    "v5e": {18, 19, 20, 21, 23},
 }
 # Without --full, a lesson is rehearsed for a T4, or else for devices that run its kernels.
 # Lesson 10 trains for minutes, with kernels that other tests cover.
@@ -37,6 +37,7 @@ def test_lesson(card, path, number, request):
     if card != "v5e" and jax_is_before(0, 11):
         return  # Its own assertions have passed, but this JAX has less that is native.
     assert bool(done.tally.compiled) == (number not in INTERPRETED[card])
+    open("/tmp/w/counts","a").write(f"{card} {number} {done.tally.emulated} {done.tally.compiled}\n")
     if number in WHOLLY_NATIVE.get(card, ()):
         assert done.native_in_cells and done.tally.emulated
         assert done.interpreted_exercises == []

@@ -1,6 +1,5 @@
 """A lesson in JupyterLab, in headless Chromium, as a reader would use it."""
 
-import importlib.util
 import json
 import os
 import shutil
@@ -11,33 +10,14 @@ import time
 import pytest
 
 from pallas_lab.show import display
+from tests.course.conftest import PATIENCE
 from tools import ROOT, lessons
 
 pytestmark = pytest.mark.once
 
 LESSON = lessons()[1]
 PLACE = LESSON.relative_to(ROOT).as_posix()
-PATIENCE = 180  # Seconds. Only a failure waits this long.
 RACE = 'lab.race({"copy": jnp.copy}, jnp.ones(8), seconds=0.1)'
-BROWSERS = ("chromium", "chromium-browser", "google-chrome")
-ON_THIS_MACHINE = ("--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
-
-
-@pytest.fixture
-def page(missing):
-    chromium = next(filter(None, map(shutil.which, BROWSERS)), None)
-    if not (chromium and all(map(importlib.util.find_spec, ("playwright", "jupyterlab")))):
-        missing("needs Chromium on PATH, and Playwright from `make extras`")
-    from playwright import sync_api
-
-    sync_api.expect.set_options(timeout=1000 * PATIENCE)
-    with sync_api.sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=ON_THIS_MACHINE)
-        page = browser.new_page(viewport={"width": 700, "height": 900})
-        page.set_default_timeout(1000 * PATIENCE)
-        page.on("dialog", lambda dialog: dialog.accept())
-        yield page
-        browser.close()
 
 
 @pytest.fixture

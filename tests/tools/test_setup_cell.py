@@ -28,7 +28,9 @@ def setup_cell(path):
 def run_setup(monkeypatch, tmp_path):
     """Run the cell where these versions are installed, and say what it asked of pip."""
 
-    def run(have, folder=tmp_path, url="https://example.org/course", files=(), status=0):
+    def run(
+        have, folder=tmp_path, url="https://example.org/course", files=(), status=0, in_colab=True
+    ):
         seen = SimpleNamespace(wanted=None, environment={})
 
         def pip(command, **_):
@@ -46,7 +48,7 @@ def run_setup(monkeypatch, tmp_path):
             patch.setattr(util, "find_spec", lambda name: name in have)
             patch.setattr(metadata, "distributions", lambda: packages)
             patch.setattr(metadata, "version", have.__getitem__)
-            patch.setitem(sys.modules, "google.colab", colab)
+            patch.setitem(sys.modules, "google.colab", colab if in_colab else None)
             exec(cell, {})
         return seen
 
@@ -73,6 +75,14 @@ def test_without_a_url_and_when_it_goes_wrong(run_setup, tmp_path):
         run_setup({}, url="")
     with pytest.raises(AssertionError, match="pip said no"):
         run_setup({}, status=1)
+
+
+def test_a_lone_notebook_or_an_old_runtime_is_told_what_to_do(run_setup):
+    with pytest.raises(RuntimeError, match="Download the whole course"):
+        run_setup({}, url="", in_colab=False)
+    for version in ("0.7.2", "0.10.1"):
+        with pytest.raises(AssertionError, match="choose the latest runtime"):
+            run_setup({"jax": version}, url="")
 
 
 def test_stamping(tmp_path):

@@ -1,0 +1,167 @@
+"""The built site, in headless Chromium, as a first visitor would use it."""
+
+import functools
+import http.server
+import re
+import subprocess
+import sys
+import threading
+import urllib.parse
+import zipfile
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.experimental import pallas as pl
+
+from pallas_lab import flash
+from tools import ROOT, lessons
+
+pytestmark = pytest.mark.once
+PAGES = [f"notebooks/{path.stem}" for path in lessons()]
+PAGES += [
+    "README",
+    "CHANGELOG",
+    "docs/reference",
+    *(f"docs/{p.stem}" for p in ROOT.glob("docs/*.md")),
+]
+# The elements that scroll sideways, and the lines of a lesson's code that have had to wrap.
+CUT_OFF = """() => [document.documentElement, ...document.querySelectorAll("article *")]
+    .filter(e => e.scrollWidth > e.clientWidth + 1 && e.clientWidth > 1)
+    .filter(e => e == document.documentElement || getComputedStyle(e).overflowX != "visible")
+    .map(e => e.textContent.trim().slice(0, 60))"""
+UNWRAP = ".bd-article .cell_input pre { white-space: pre !important }"
+
+
+class Quiet(http.server.SimpleHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    pytest.importorskip("myst_nb", reason="needs what `make site` installs")
+    folder = tmp_path_factory.mktemp("site")
+    build = ["-m", "sphinx", "--quiet", "--conf-dir", "docs", ".", folder / "html"]
+    subprocess.run([sys.executable, *build], cwd=ROOT, check=True)
+    handler = functools.partial(Quiet, directory=folder / "html")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_a_lesson_offers_the_course_and_its_own_notebook(page, site):
+    page.goto(f"{site}/{PAGES[3]}.html")
+
+    def download(label):
+        with page.expect_download() as started:
+            page.locator(".how-to-run").get_by_role("link", name=label).click()
+        return started.value.path()
+
+    names = zipfile.ZipFile(download("the course's zip")).namelist()
+    wanted = ["Makefile", "pyproject.toml", "pallas_lab/__init__.py", f"{PAGES[3]}.ipynb"]
+    assert {f"pallas-course/{name}" for name in wanted} <= set(names)
+    assert not [name for name in names if re.search(r"/\.(venv|site|git/)|__pycache__", name)]
+    if 'REPOSITORY = \\"\\"' in lessons()[3].read_text("utf-8"):
+        assert download("this notebook").read_bytes() == lessons()[3].read_bytes()
+
+
+def test_a_stamped_lesson_opens_in_colab(monkeypatch, tmp_path):
+    from tools.site import pages
+
+    (stamped := tmp_path / "01.ipynb").write_text(r"REPOSITORY = \"https://github.com/a/b.git@c\"")
+    monkeypatch.setattr(pages, "lessons", lambda: [stamped])
+    shown = pages.lesson(PAGES[3], lessons()[3].read_text("utf-8"))
+    assert f"(https://colab.research.google.com/github/a/b/blob/c/{PAGES[3]}.ipynb)" in shown
+
+
+@pytest.mark.parametrize("width", [1280, 1920])
+def test_nothing_is_cut_off_and_nothing_comes_from_outside(page, site, width):
+    page.set_viewport_size({"width": width, "height": 900})
+    outside, cut_off = [], {}
+    page.on("request", lambda r: r.url.startswith((site, "data:")) or outside.append(r.url))
+    for name in PAGES:
+        page.goto(f"{site}/{name}.html")
+        page.add_style_tag(content=UNWRAP)
+        page.evaluate("document.querySelectorAll('article details').forEach(d => d.open = true)")
+        cut_off[name] = page.evaluate(CUT_OFF)
+        described = page.locator("article img").evaluate_all("all => all.map(img => img.alt)")
+        assert all(" " in alt and not alt.endswith(".png") for alt in described), name
+        assert not page.locator("article a.download").count(), name
+    assert not outside and {name: found for name, found in cut_off.items() if found} == {}
+
+
+def test_a_phone_can_enlarge_a_picture_and_copy_code(page, site):
+    page.set_viewport_size({"width": 375, "height": 700})
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    page.goto(f"{site}/{PAGES[19]}.html")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 375
+    assert page.locator("article math").count()
+    code = page.locator(".cell_input .highlight", has_text="import pallas_lab as lab")
+    code.hover()
+    code.locator(".copybtn").click()
+    assert "import pallas_lab as lab\n" in page.evaluate("navigator.clipboard.readText()")
+    page.locator("article img").first.click()
+    page.wait_for_url("**/*.png")
+
+
+def search(page, site, query):
+    page.goto(f"{site}/search.html?q={urllib.parse.quote(query)}")
+    page.locator(".search-summary", has_text=re.compile("finished|did not match")).wait_for()
+    page.wait_for_load_state("networkidle")
+    return page.locator("#search-results li")
+
+
+def test_a_solution_stays_hidden_until_it_is_asked_for(page, site):
+    page.goto(f"{site}/{PAGES[22]}.html")
+    solutions, shown = page.locator("details.solution"), page.locator("article").inner_text
+    assert solutions.count() == 3 and "Set-up (folded)" in shown()
+    assert "add_two_rows" not in shown() and "not attempted" not in shown()
+    solutions.nth(1).locator("summary").click()
+    assert "add_two_rows" in shown()
+    assert search(page, site, "add_two_rows").count() == 0
+    found = search(page, site, "four_bit_product").all_inner_texts()
+    assert found and "packed_ref" not in "".join(found)
+
+
+ROW = jax.ShapeDtypeStruct((8, 128), "float32")
+
+
+def launched(kernel, interpret=True):
+    return lambda: pl.pallas_call(kernel, ROW, interpret=interpret)(jnp.ones(ROW.shape))
+
+
+OUTSIDE = jnp.ones(ROW.shape)
+MISTAKES = {
+    "Make it an input": launched(lambda x, out: out.set(x[...] + OUTSIDE)),
+    "Print the shapes": launched(lambda x, out: out.set(x[:3])),
+    "astype(out_ref.dtype)": launched(lambda x, out: out.set(x[...].astype("int32"))),
+    "Store it": launched(lambda x, out: x[...]),
+    "Load from it": launched(lambda x, out: out.set(x * x)),
+    "Choose with jnp.where": launched(lambda x, out: out.set(x[...] if x[0, 0] else -x[...])),
+    "Pass (query_ids": lambda: flash.attention(
+        *(jnp.ones((n, 1, 8)) for n in (1, 2, 2)), segment_ids=[0, 0]
+    ),
+}
+
+
+def test_a_pasted_error_finds_its_fix(page, site):
+    for fix, mistake in MISTAKES.items():
+        with pytest.raises(Exception, match=r"\w") as raised:
+            mistake()
+        search(page, site, raised.exconly()).first.locator("a").first.click()
+        page.wait_for_url("**/troubleshooting.html*")
+        entry = page.locator("tr:target")
+        assert fix in entry.inner_text(), raised.exconly()
+        page.wait_for_function(
+            "document.querySelector('tr:target').getBoundingClientRect().top < 800"
+        )
+
+
+def test_the_reference_has_every_argument_and_its_source(page, site):
+    page.goto(f"{site}/docs/reference.html")
+    described = page.locator("article .field-list strong").all_inner_texts()
+    assert {"record", "mesh", "specs", "seq_dim", "channel_dim", "query_offset"} <= set(described)
+    page.locator("[id='pallas_lab.emulate'] .viewcode-link").click()
+    assert "def emulate(" in page.locator("article").inner_text()

@@ -1,0 +1,1 @@
+"""What `make site` adds to Sphinx. `docs/conf.py` has the settings."""

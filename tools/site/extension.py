@@ -1,0 +1,104 @@
+"""The Sphinx extension: it hands pages to `pages.py`, and finishes what Sphinx has parsed."""
+
+from __future__ import annotations
+
+import json
+import re
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from docutils import nodes
+from hatchling.builders.sdist import SdistBuilder
+from latex2mathml.converter import convert
+from sphinx import addnodes
+
+from tools import ROOT
+from tools.site import pages
+
+TROUBLESHOOTING = "docs/troubleshooting"
+_linked_files: set[str] = set()
+_entries: list[dict[str, Any]] = []  # Troubleshooting's error messages, for `search.js`.
+
+
+def _read(_: Any, page: str, source: list[str]) -> None:
+    if page == "README":
+        source[0] = pages.readme(source[0])
+    elif page.startswith("notebooks/"):
+        source[0] = pages.lesson(page, source[0])
+
+
+def _show_linked_files(app: Any, tree: nodes.document) -> None:
+    """A link to a file of code leads to a page, where Sphinx would have it downloaded."""
+    page = app.env.docname
+    for link in list(tree.findall(addnodes.download_reference)):
+        file, _ = app.env.relfn2path(link["reftarget"], page)
+        _linked_files.add(file)
+        address = app.builder.get_relative_uri(page, f"_files/{file}")
+        link.replace_self(nodes.reference("", "", *link.children, refuri=address))
+
+
+def _pages_of_files(app: Any) -> Iterator[tuple[str, dict[str, str], str]]:
+    for file in sorted(_linked_files):
+        code = app.builder.highlighter.highlight_block((ROOT / file).read_text("utf-8"), "python")
+        yield f"_files/{file}", {"title": file, "body": f"<h1>{file}</h1>{code}"}, "page.html"
+
+
+def _finish_pictures(app: Any, tree: nodes.document) -> None:
+    page, images = app.env.docname, list(tree.findall(nodes.image))
+    if page.startswith("notebooks/"):
+        described = pages.pictures((ROOT / f"{page}.ipynb").read_text("utf-8"))
+        for image, description in zip(images, described, strict=True):
+            image["alt"] = description
+    for image in images:
+        image["width"] = "100%"  # Sphinx links a picture that is given a size to its own file.
+
+
+def _name_entries(app: Any, tree: nodes.document) -> None:
+    """Give each error message in Troubleshooting's first table an anchor."""
+    if app.env.docname != TROUBLESHOOTING:
+        return
+    for row in next(tree.findall(nodes.tbody)).findall(nodes.row):
+        message, _, fix = (cell.astext() for cell in row.children)
+        row["ids"].append(nodes.make_id(message)[:60])
+        quoted = [words.astext() for words in row.children[0].findall(nodes.literal)]
+        _entries.append({"id": row["ids"][0], "title": message, "quoted": quoted, "fix": fix})
+
+
+def _add_search(app: Any, page: str, *_: Any) -> None:
+    if page == "search":
+        app.add_js_file(None, body=f"const TROUBLES = {json.dumps(_entries)};")
+        app.add_js_file("search.js")
+
+
+def _examples_as_code(*arguments: Any) -> None:
+    """Our docstrings open with an example, which is only indented."""
+    lines = arguments[-1]
+    lines[:] = re.sub(r"(?<!:)\n\n(?=    \S)", "\n\n::\n\n", "\n".join(lines), count=1).split("\n")
+
+
+def _mathml(translator: Any, node: nodes.Element) -> None:
+    """Browsers draw MathML themselves, so mathematics needs no script. They set no space after log."""
+    display = "block" if isinstance(node, nodes.math_block) else "inline"
+    markup = convert(node.astext(), display=display)
+    translator.body.append(re.sub(r"<mi>\w\w+</mi>", r'\g<0><mspace width="0.17em"/>', markup))
+    raise nodes.SkipNode
+
+
+def _write_archive(app: Any, error: Exception | None) -> None:
+    """The files of a source distribution, which are all that git does not ignore."""
+    with zipfile.ZipFile(Path(app.outdir, pages.ARCHIVE), "w", zipfile.ZIP_DEFLATED) as archive:
+        for file in SdistBuilder(str(ROOT)).recurse_included_files():
+            archive.write(file.path, f"pallas-course/{file.distribution_path}")
+
+
+def setup(app: Any) -> None:
+    app.connect("source-read", _read)
+    for finish in (_show_linked_files, _finish_pictures, _name_entries):
+        app.connect("doctree-read", finish, priority=400)  # Before Sphinx collects their files.
+    app.connect("autodoc-process-docstring", _examples_as_code, priority=400)
+    app.connect("html-collect-pages", _pages_of_files)
+    app.connect("html-page-context", _add_search)
+    app.connect("build-finished", _write_archive)
+    app.add_html_math_renderer("mathml", (_mathml, None), (_mathml, None))
