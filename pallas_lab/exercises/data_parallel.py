@@ -85,6 +85,7 @@ def in_two_processes() -> list[dict[str, Any]]:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     proxies = [name for name in os.environ if name.lower().endswith("_proxy")]
     environment = {**dict.fromkeys(proxies), **NO_ACCELERATOR, "JAX_NUM_CPU_DEVICES": "2"}
+    environment["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # With a warm one, the two can hang.
 
     def run(rank: int) -> dict[str, Any]:
         program = f"from {__name__} import worker; worker({address!r}, {rank})"

@@ -24,6 +24,7 @@ from pallas_lab.compilers.emulator.launch import Launch
 from pallas_lab.compilers.emulator.machine import check_limits, execute
 from pallas_lab.compilers.emulator.memory import unwritten
 from pallas_lab.devices import simulate
+from pallas_scan.compat import teach_interpreters
 from pallas_scan.hardware import DEVICES, GPUS
 
 Runner = Callable[..., Sequence[Any]]  # From a launch's inputs to its outputs.
@@ -137,6 +138,7 @@ def playing(target: str, prepare: Callable[[Call], Runner]) -> Iterator[None]:
 
     Every other CPU device is the host's, and so is what runs under `jax.default_device("cpu")`.
     """
+    teach_interpreters()  # Now, since rules that are added inside this context end with it.
     lowerings, index = _Lowerings(prepare), conditionals.platform_index_p
     rules = {primitive: lowerings.launch(primitive) for primitive in _LAUNCHES}
     rules[index] = lowerings.branch(index, "platforms")

@@ -280,13 +280,14 @@ def test_a_model_imports_attention_alone_and_jax_is_not_patched():
     program = """
 import sys
 from pallas_lab import flash
-from pallas_scan import compat
+from jax._src.interpreters.mlir import _platform_specific_lowerings as rules
 assert not {"matplotlib", "tqdm", "pallas_lab.devices"} & set(sys.modules)
 x = flash.jnp.ones((1, 8, 1, 16), "float16")
 flash.attention(x, x, x, interpret=True)
-assert compat.teach_interpreters.cache_info().misses == 0
 import pallas_lab
 assert all(getattr(pallas_lab, name) for name in dir(pallas_lab))
-assert compat.teach_interpreters.cache_info().misses == 0
+assert "mma" not in map(str, rules["cpu"])
+pallas_lab.current_device()
+assert "mma" in map(str, rules["cpu"])
 """
     run_python("-c", program)
