@@ -88,9 +88,9 @@ def example(shape: Sequence[int], *, decoding: int) -> tuple[tuple[Any, ...], tu
         dq[head], dk[head] = d_scores @ key * WIDTH**-0.5, d_scores.T @ query * WIDTH**-0.5
     if decoding:
         by_position = (x.reshape(batch, heads, decoding, -1).swapaxes(1, 2) for x in (q, out))
-        q, out = (x.reshape(batch, decoding, -1, WIDTH) for x in by_position)
+        new, right = (x.reshape(batch, decoding, -1, WIDTH) for x in by_position)
         offset = np.full(batch, keys - decoding, np.int32)
-        return (q, k.swapaxes(1, 2), v.swapaxes(1, 2), offset), (out,)
+        return (new, k.swapaxes(1, 2), v.swapaxes(1, 2), offset), (right,)
     arguments, truth = ([x.swapaxes(1, 2) for x in xs] for xs in ((q, k, v, g), (out, dq, dk, dv)))
     return tuple(arguments), tuple(truth)
 

@@ -79,10 +79,11 @@ def _examples_as_code(*arguments: Any) -> None:
 
 
 def _mathml(translator: Any, node: nodes.Element) -> None:
-    """Browsers draw MathML themselves, so mathematics needs no script. They set no space after log."""
+    """Browsers draw MathML themselves, so mathematics needs no script."""
     display = "block" if isinstance(node, nodes.math_block) else "inline"
     markup = convert(node.astext(), display=display)
-    translator.body.append(re.sub(r"<mi>\w\w+</mi>", r'\g<0><mspace width="0.17em"/>', markup))
+    spaced = re.sub(r"<mi>\w\w+</mi>", r'\g<0><mspace width="0.17em"/>', markup)  # As after log.
+    translator.body.append(spaced)
     raise nodes.SkipNode
 
 
