@@ -43,7 +43,7 @@ def test_the_plain_model_gives_hugging_faces_logits(missing):
 
 
 def test_with_no_download_it_says_so_and_goes_on(tmp_path):
-    edits = {'one sentence.", 40': 'one sentence. Merci, 谢谢!", 3'}
+    edits = {'one sentence.", 100': 'one sentence. Merci, 谢谢!", 3'}
     shown = run_edited(
         23, edits, "assert len(written) == 3", HF_HOME=str(tmp_path), HF_HUB_OFFLINE="1"
     )
