@@ -11,6 +11,7 @@ import zipfile
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax.experimental import pallas as pl
 
@@ -132,7 +133,7 @@ def launched(kernel, interpret=True):
     return lambda: pl.pallas_call(kernel, ROW, interpret=interpret)(jnp.ones(ROW.shape))
 
 
-OUTSIDE = jnp.ones(ROW.shape)
+OUTSIDE = np.ones(ROW.shape, np.float32)
 MISTAKES = {
     "Make it an input": launched(lambda x, out: out.set(x[...] + OUTSIDE)),
     "Print the shapes": launched(lambda x, out: out.set(x[:3])),
