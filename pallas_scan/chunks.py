@@ -30,6 +30,7 @@ from pallas_scan.sweep import Arrays, Linear, Sweep
 
 # No GPU has been timed, so the rule is cautious: chunks do up to twice the work, in more launches.
 _PROGRAMS_PER_CORE, _LEAST_STEPS, _LEAST_CHUNKS = 4, 256, 8
+_MOST_APART = 32  # The addresses of more arrays would fill the registers, so those are stacked.
 _LARGEST = 1e30  # Far enough from overflow that no sum of such numbers reaches it.
 
 
@@ -137,7 +138,7 @@ def _join(linear: Linear, dtypes: dict[str, Any]) -> Sweep:
         writes={f"first_{name}": dtypes[name] for name in states.carries},
         reverse=states.reverse,
         starts=states.starts,
-        bundles=states.bundles,
+        bundles=(*states.bundles, reads) if len(reads) > _MOST_APART else states.bundles,
     )
 
 
