@@ -122,18 +122,18 @@ def test_gradients_from_checkpoints_on_ragged_shapes(reverse):
 
 @pytest.mark.parametrize("rate", [1e-3, 1e-4, 1e-5, 1e-6])
 @pytest.mark.parametrize(
-    "average",
+    ("average", "within"),
     [
-        lambda h, x, a: h + a * (x - h),
-        lambda h, x, a: h - (h - x) / (1 / a),
-        lambda h, x, a: jnp.where(x > 0, h - a * h + a * x, h),
+        (lambda h, x, a: h + a * (x - h), 2e-6),
+        (lambda h, x, a: h - (h - x) / (1 / a), 2e-6),
+        # This form rounds the state twice in each of a chunk's 256 steps.
+        (lambda h, x, a: jnp.where(x > 0, h - a * h + a * x, h), 256 * 2.0**-25),
     ],
 )
-def test_chunks_keep_a_slow_average_of_a_constant(average, rate):
+def test_chunks_keep_a_slow_average_of_a_constant(average, within, rate):
     h, xs = np.full(4, 1000, "float32"), np.full((16384, 4), 1000, "float32")
     last, _ = in_chunks(64)(lambda h, x: (average(h, x, np.float32(rate)), None), h, xs)
-    # A chunk adds up 256 offsets, with a rounding for each. A rounded gain is out by 1e-4 or more.
-    np.testing.assert_allclose(last, 1000, rtol=256 * 2.0**-25)
+    np.testing.assert_allclose(last, 1000, rtol=within)
 
 
 def test_chunks_forget_a_large_state_as_fast_as_lax_scan_does():
