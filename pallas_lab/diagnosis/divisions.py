@@ -19,6 +19,7 @@ _COMPLAINTS = (
     r"[Ii]nd(ex|ices)[^`]*(type ~?|is a )float",
     r"fori_loop[^`]*float",
     r"shape=\([^`]*ShapedArray\(float",
+    r"\bsize=(\d+\.\d|\w*Trace[^,]*float)",  # In a `pl.ds`.
     r"lax\.min requires[^`]*got int32, float32",  # The grid of a pipeline, on JAX 0.10.
 )
 RULE = "An index or a size must be an integer, and `/` always gives a float. Divide with `//`."

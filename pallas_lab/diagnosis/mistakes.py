@@ -59,9 +59,9 @@ _FIXES = {
     "Choose between values with `jnp.where`, or guard a store with `pl.when`.",
     r"TracerBoolConversionError.* in \[(\]|'__bool__')": "Python's `if`, `and` and `or` need a "
     "value while tracing. Choose with `jnp.where`.",
-    r"DShapedArray|dynamic.*size|[Ss]hapes must be.*Trace": "A size must be known while tracing, "
-    "and only a start may be traced. `pl.ds` takes a start and a size, and not a start and a stop: "
-    "row `i` is `pl.ds(i, 1)`.",
+    r"DShapedArray|size=\w*Trace|dynamic.*size|[Ss]hapes must be.*Trace": "A size must be known "
+    "while tracing, and only a start may be traced. `pl.ds` takes a start and a size, and not a "
+    "start and a stop: row `i` is `pl.ds(i, 1)`.",
     r"TracerBoolConversionError.*'from_slice'|[Ss]lice.*Tracer": "A traced number cannot end a "
     "Python slice. Use `pl.ds(start, size)`.",
     r"TracerIntegerConversionError": "A traced number cannot end a Python slice or a `range`. "
@@ -209,13 +209,17 @@ def _facts(error: BaseException) -> str:
     callers = [frame.f_code.co_name for frame in frames]
     given = (reading_a_block_spec(error) or {}).get("index_map_avals", ())
     prefetching = " prefetching" * any("Ref" in type(aval).__name__ for aval in given)
-    return f"{type(error).__name__}: {error} in {callers} at {line}{prefetching}"
+    return f"{type(error).__name__}: {complaint(error)} in {callers} at {line}{prefetching}"
 
 
 def complaint(error: BaseException) -> str:
-    """An error's text. One of JAX's bare assertions has none, so its local variables stand in."""
+    """An error's text, with JAX's local variables where the text leaves out the culprit.
+
+    A bare assertion has no text. From JAX 0.12.2, a slice with a bad size is only "non-shaped".
+    """
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return str(error) or (repr(frames[-1].f_locals) if frames else "")
+    says_too_little = not str(error) or "non-shaped array" in str(error)
+    return f"{error} {frames[-1].f_locals}" if frames and says_too_little else str(error)
 
 
 def explain(error: BaseException, f: Any, otherwise: str = _WHILE_TRACING) -> str:

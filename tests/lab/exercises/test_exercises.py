@@ -248,6 +248,7 @@ ADVICE = [
     ("1b", "x_ref.shape[0] // 2", "x_ref.shape[0] / 2", r"Divide with `//`\.$"),
     ("1b", "x_ref[half:]", "x_ref[...][half / 1 :]", r"Divide with `//`\.$"),
     ("2b", "x_ref[pl.ds(i, 1)]", "x_ref[pl.ds(i, i + 1)]", r"takes a start and a size.*`pl.ds\(i, 1\)`\.$"),
+    ("2b", "out_ref[pl.ds(i, 1)]", "out_ref[pl.ds(i, i + 1)]", r"takes a start and a size.*`pl.ds\(i, 1\)`\.$"),
     ("2b", "out_ref[pl.ds(i, 1)] =", "out_ref =", r"^(?!.*\[\.\.\.\] = value).*own part of it"),
     ("2b", "out_ref[pl.ds(i, 1)] =", "if i >= 0: out_ref[pl.ds(i, 1)] =", r"guard a store with `pl.when`\.$"),
     ("1a", "x_ref[...] * y_ref[...]", "lab.todo(x_ref[...])", r"and not inside it\.`\.$"),
@@ -287,6 +288,8 @@ def test_advice_is_true_on_every_jax(name, right, wrong, told):
 
 DIVISIONS = [
     ("2a", "pl.num_programs(0) - 1", "(2 * pl.num_programs(0) - 2) / 2"),
+    ("2b", "out_ref[pl.ds(i, 1)]", "out_ref[pl.ds(i, 2 / 2)]"),
+    ("2b", "x_ref[pl.ds(i, 1)]", "x_ref[pl.ds(i, (i + 1) / (i + 1))]"),
     ("2c", "x.shape[0] // 8", "x.shape[0] / 8"),
     ("2c", "pl.ds(8 * i, 8)", "pl.ds(8 * i, 16 / 2)"),
     ("3a", "grid[1] - 1 - j", "x.shape[1] / 128 - 1 - j"),
