@@ -24,6 +24,10 @@ class ChildFailed(RuntimeError):
         self.cause, self.stdout = cause, stdout
 
 
+class OutOfTime(ChildFailed):
+    """The child was stopped, so it may have been hanging."""
+
+
 def _cause(stderr: str, status: int) -> str:
     """The exception that ended it, which JAX may follow with a notice about tracebacks."""
     lines = [line for line in stderr.splitlines() if line.strip()]
@@ -80,7 +84,7 @@ def run_python(
             check=False,
         )
     except subprocess.TimeoutExpired:
-        raise ChildFailed(f"no answer in {timeout} s") from None
+        raise OutOfTime(f"no answer in {timeout} s") from None
     if done.returncode:
         raise ChildFailed(_cause(done.stderr, done.returncode), done.stdout, done.stderr)
     return done.stdout

@@ -111,8 +111,10 @@ def _pickled(job: Any) -> bytes:
     return sent.getvalue()
 
 
-def live(python: Path, work: Work, target: str, *job: Any) -> dict[str, Any]:
-    """Do `work(target, *job)` in a child process in the compilers' environment.
+def live(
+    python: Path, work: Work, target: str, *job: Any, timeout: float | None = None
+) -> dict[str, Any]:
+    """Do `work(target, *job)` in a child process. Any target but "cpu" needs the compilers there.
 
     The child looks among its own packages first, since its JAX must match its compilers. Where
     the course is installed, the folder that holds it holds another JAX too.
@@ -126,7 +128,7 @@ def live(python: Path, work: Work, target: str, *job: Any) -> dict[str, Any]:
             f"from pallas_lab.compilers.jobs import _child; _child({str(path)!r})"
         )
         unchanged = {"PYTHONPATH": os.environ.get("PYTHONPATH")}
-        run_python("-c", start, python=python, environment=unchanged, offline=True)
+        run_python("-c", start, python=python, environment=unchanged, timeout=timeout, offline=True)
         return pickle.loads(path.read_bytes())
 
 
@@ -135,7 +137,8 @@ def _child(file: str) -> None:
     jax.config.update("jax_enable_compilation_cache", False)  # A cached program leaves no dumps.
     path = Path(file)
     target, roots, cells, sent = pickle.loads(path.read_bytes())
-    absent_devices(target)  # JAX finds its plug-ins now, before it can see the reader's.
+    if target != "cpu":
+        absent_devices(target)  # JAX finds its plug-ins now, before it can see the reader's.
     sys.path += roots
     linecache.cache.update(cells)  # So that a message can quote a line of a notebook.
     work, job = pickle.loads(sent)

@@ -18,16 +18,15 @@ from pallas_lab.devices import current_device
 from pallas_lab.diagnosis import diagnose, divisions
 from pallas_lab.diagnosis.analysis.boxes import Boxes
 from pallas_lab.diagnosis.analysis.launches import Call, CannotTell, describe, trace
-from pallas_lab.diagnosis.analysis.semaphores import endless_wait
 from pallas_lab.diagnosis.findings import Finding, Findings, without_repeats
 from pallas_lab.diagnosis.gpu import IN_SHARD_MAP, INTERPRETED, is_mosaic
 from pallas_lab.diagnosis.memory import name_programs
 from pallas_lab.diagnosis.mistakes import explain, summary
-from pallas_lab.diagnosis.source import readers_line
 from pallas_lab.diagnosis.triton import NO_LAUNCH
 from pallas_lab.exercises.exercise import Exercise
 from pallas_lab.exercises.outside import why_not_a_kernel
 from pallas_lab.exercises.solutions import solution
+from pallas_lab.exercises.waits import why_endless
 from pallas_lab.launcher import pallas_call
 from pallas_lab.show import display, viewer
 from pallas_scan.children import ChildFailed
@@ -142,22 +141,6 @@ def _notes(exercise: Exercise, diagnosis: list[Findings], is_wanted: Any) -> lis
     return [Findings(findings, names)._repr_markdown_() for names, findings in groups.items()]
 
 
-def _why_endless(call: Call) -> str | None:
-    if (wait := endless_wait(call)) is None:
-        return None
-    lines = (readers_line(f.file_name, f.line_num) for f in wait.source_info.traceback.frames)
-    where = next((f"On {line}, it" for line in lines if line), "It")
-    if wait.primitive.name == "barrier_wait":
-        return (
-            f"{where} waits at a barrier that gets too few arrivals, so it would never end. Each "
-            "`barrier_wait` needs `num_arrivals` more copies or calls of `barrier_arrive`."
-        )
-    return (
-        f"{where} waits for a copy that was not started, so it would never end. Each `wait()` "
-        "needs an earlier `start()` with the same semaphore."
-    )
-
-
 def _cause(exercise: Exercise, f: Any, result: np.ndarray, args: tuple[Any, ...]) -> str:
     """Only one that fits this result, and would not fit the right one."""
     expected = exercise.expected(*args)
@@ -202,7 +185,7 @@ def _faults(
     if exercise.one_launch and len(launches) > 1:
         return [f"It takes {len(launches)} launches. Do all the work in one kernel."], None
     call = describe(*launches[-1])
-    if reason := _why_endless(call):
+    if reason := why_endless(call, f, args):
         return [reason, *notes], None
     if any(divisions.RULE in note for note in notes):  # Running it would only say the same.
         return notes, None
@@ -239,6 +222,7 @@ def _changed_constants(exercise: Exercise, lesson: dict[str, Any]) -> str:
 
 def check(name: str, f: Callable[..., Any]) -> Verdict:
     """Try your function on several shapes, and say where it goes wrong if it does."""
+    jax.clear_caches()  # A kernel's cached trace would miss an edit to a function that it calls.
     try:
         verdict = _judge(name, _find(name), f)
         if verdict.status != "failed":

@@ -157,7 +157,11 @@ class _Run:
 
 
 def endless_wait(call: Call) -> Any:
-    """The first wait that nothing answers, or None if none is certain."""
+    """The first wait that nothing answers, or None if all are answered.
+
+    Raises:
+        CannotTell: The kernel branches on its data, or uses a barrier in a way not followed here.
+    """
     if not call.primitives & {"dma_wait", "barrier_wait"}:
         return None
     try:
@@ -168,6 +172,4 @@ def endless_wait(call: Call) -> Any:
                 _take_turns([run.warpgroup(ids, refs) for ids in team])
     except _Stuck as stuck:
         return stuck.args[0]
-    except CannotTell:
-        pass
     return None

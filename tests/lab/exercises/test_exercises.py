@@ -354,6 +354,39 @@ def test_an_answer_is_judged_by_the_task_and_not_by_our_solution(name, answer, t
     assert told in verdict.message and (verdict.status == "passed") == (told == "passes"), verdict
 
 
+ON_DATA = {
+    "12c": ("load(0).start()", "pltpu.sync_copy(x_hbm.at[pl.ds(0, 8)], buffers.at[0])\n"
+            "        pl.when(buffers[0, 0, 0] {} 1e9)(lambda: load(0).start())"),
+    "21b": ("plgpu.commit_smem()", "plgpu.barrier_arrive(ring[2].at[0])\n"
+            "    pl.when(a_ref[0, 0] {} 1e4)(lambda: plgpu.barrier_arrive(ring[2].at[0]))\n"
+            "    plgpu.barrier_wait(ring[2].at[0])\n    plgpu.commit_smem()"),
+}  # fmt: skip
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("name", ON_DATA)
+def test_a_wait_that_depends_on_data_passes_or_is_stopped(name, monkeypatch):
+    right, on_data = ON_DATA[name]
+    verdict = paste(name, revealed(name).replace(right, on_data.format("<")))
+    assert verdict.status == "passed", verdict
+    monkeypatch.setattr("pallas_lab.exercises.waits.PATIENCE", 10)
+    verdict = paste(name, revealed(name).replace(right, on_data.format(">")))
+    assert verdict.status == "failed" and "a wait seems never to end" in verdict.message
+
+
+def test_an_edit_is_seen_in_a_function_that_an_unchanged_kernel_calls():
+    def kernel(x_ref, y_ref, out_ref):
+        out_ref[...] = step(x_ref[...], y_ref[...])
+
+    def answer(x, y):
+        return lab.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype))(x, y)
+
+    statuses = []
+    for step in (lambda x, y: x * y + 1, lambda x, y: x * y, lambda x, y: 1 + y * x):  # noqa: B007
+        statuses.append(lab.check("1a", answer).status)
+    assert statuses == ["passed", "failed", "passed"]
+
+
 def test_every_exercise_has_slips():
     assert {slip[0] for slip in SLIPS} == set(ALL)
 
