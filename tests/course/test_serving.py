@@ -42,13 +42,18 @@ def test_the_plain_model_gives_hugging_faces_logits(missing):
     np.testing.assert_allclose(logits[np.ix_(POSITIONS, COLUMNS)], LOGITS, atol=2e-3)
 
 
-def test_with_no_download_it_says_so_and_goes_on(tmp_path):
-    edits = {'one sentence.", 100': 'one sentence. Merci, 谢谢!", 3'}
+def test_with_no_download_it_says_so_and_goes_on_to_the_race(tmp_path):
+    edits = {
+        'one sentence.", 100': 'one sentence. Merci, 谢谢!", 3',
+        'if device.kind == "gpu":\n    contenders': "if True:\n    contenders",
+    }
     shown = run_edited(
         23, edits, "assert len(written) == 3", HF_HOME=str(tmp_path), HF_HUB_OFFLINE="1"
     )
     assert shown.count("so we use two layers of random weights") == 1
     assert "needs the real compilers" not in shown
+    raced = shown.partition("tokens a second")[2]
+    assert all(name in raced for name in ("plain JAX", "int8 by XLA", "kernels"))
 
 
 def test_a_layer_takes_half_the_launches_and_spills_nothing():
