@@ -48,10 +48,12 @@ def pytest_collection_modifyitems(config, items):
     card, full = config.getoption("--card"), config.getoption("--full")
 
     def is_wanted(item):
+        if item.get_closest_marker("full") and not full:
+            return False
         if targets := item.get_closest_marker("cards"):
             by_default, in_full = targets.args
             return card in by_default or (full and card in in_full)
-        return full or not item.get_closest_marker("full")
+        return True
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.experimental import pallas as pl
 
-from pallas_lab.compilers.emulator import Unsupported
+from pallas_lab.compilers.emulator.errors import TooLong, Unsupported
 from pallas_lab.compilers.emulator.hook import Call, Emulation, Runner, playing
 from pallas_scan import compat, jaxprs
 from pallas_scan.hardware import DEVICES
@@ -97,9 +97,7 @@ class _Native:
                 outputs, launch = self._emulation.run(
                     *inputs, most_instructions=self._allowance / cost
                 )
-            except Unsupported as reason:
-                if "lacks" in str(reason):  # Only its length excuses a kernel.
-                    raise
+            except TooLong:
                 self._allowance = 0
             else:
                 self._allowance -= cost * launch.instructions

@@ -1,4 +1,4 @@
-"""The two ways in which an emulated launch ends early."""
+"""The ways in which an emulated launch ends early."""
 
 
 class Fault(Exception):
@@ -11,3 +11,7 @@ class Fault(Exception):
 
 class Unsupported(Exception):
     """A limit of the emulator, and no verdict on the kernel."""
+
+
+class TooLong(Unsupported):
+    """The launch has used up the instructions that it was allowed."""

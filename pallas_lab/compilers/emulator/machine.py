@@ -14,7 +14,7 @@ from pallas_lab.compilers.emulator import arithmetic, warp, wgmma
 from pallas_lab.compilers.emulator.arithmetic import LOGIC, TYPES, U64, bits, width
 from pallas_lab.compilers.emulator.barriers import Mbarriers, NamedBarriers
 from pallas_lab.compilers.emulator.copies import MAPS, Copies, piece_of
-from pallas_lab.compilers.emulator.errors import Fault, Unsupported
+from pallas_lab.compilers.emulator.errors import Fault, TooLong, Unsupported
 from pallas_lab.compilers.emulator.launch import Kernel, Launch, Traffic
 from pallas_lab.compilers.emulator.memory import (
     GlobalMemory,
@@ -258,7 +258,7 @@ class _Machine:
                 continue
             history.append(instruction)
             if len(history) > most:
-                raise Unsupported(f"the launch takes more than {most:,.0f} instructions")
+                raise TooLong(f"the launch takes more than {most:,.0f} instructions")
             self.step(instruction)
         if (threads.counters >= BLOCKED).any():
             raise self.deadlock()
