@@ -14,7 +14,6 @@ import numpy as np
 from jax import Array
 
 from pallas_lab.flash import arguments, masks, passes, plain, shards
-from pallas_lab.flash.cores import BLOCK
 from pallas_lab.flash.mma import Mma
 from pallas_lab.flash.wgmma import Wgmma
 from pallas_scan.backends import BACKENDS
@@ -56,9 +55,9 @@ def _why_not_native(implementation: str, device: Device, dtype: Any) -> str | No
     return BACKENDS["mosaic_gpu"].why_not_native(device, family)
 
 
-def _default(query: Array, device: Device) -> str:
-    """`wgmma` for whole blocks of queries. Fewer are bound by memory, and `mma` pads them less."""
-    if not device.has_wgmma or query.shape[-3] < BLOCK:
+def _default(query: Array, band: masks.Mask, device: Device) -> str:
+    """`wgmma` on Hopper, except for decoding's few queries, which `mma` pads less."""
+    if not device.has_wgmma or band.is_decoding:
         return "mma"
     reason = _why_not_native("wgmma", device, query.dtype)
     if reason and not _why_not_native("mma", device, query.dtype):
@@ -67,7 +66,12 @@ def _default(query: Array, device: Device) -> str:
 
 
 def _choose(
-    implementation: Any, interpret: Any, query: Array, given: dict[str, Array], device: Device
+    implementation: Any,
+    interpret: Any,
+    query: Array,
+    band: masks.Mask,
+    given: dict[str, Array],
+    device: Device,
 ) -> tuple[str, bool]:
     """The implementation that runs, and whether it is interpreted."""
     if implementation not in (None, *_CORES, "xla"):
@@ -79,7 +83,7 @@ def _choose(
     if implementation == "xla":
         return "xla", False
     reason, on_a_cpu = _why_no_kernel(query, given), device.kind == "cpu"
-    name = implementation or ("mma" if interpret or reason else _default(query, device))
+    name = implementation or ("mma" if interpret or reason else _default(query, band, device))
     interpreted = interpret or (interpret is None and on_a_cpu and implementation is not None)
     if not interpreted:
         reason = reason or _why_not_native(name, device, query.dtype)
@@ -172,7 +176,7 @@ def attention(
     if pair or real is not None:
         given |= arguments.as_segments(pair, real, queries)
 
-    name, interpreted = _choose(implementation, interpret, query, given, device)
+    name, interpreted = _choose(implementation, interpret, query, band, given, device)
     programs = _PROGRAMS_PER_CORE * (device if device.kind == "gpu" else DEVICES["T4"]).cores
 
     def attend(arrays: Any, scale: Any, given: Any) -> tuple[Array, Array]:

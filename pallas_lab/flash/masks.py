@@ -40,12 +40,17 @@ class Mask:
     fold: int = 1  # How many consecutive rows of queries are heads at one position.
     row_multiple: int = 1
 
+    @property
+    def is_decoding(self) -> bool:
+        """Whether the queries are too few to fill a block, so that memory is what limits speed."""
+        return self.queries < BLOCK
+
     def real(self, side: str) -> int:
         """The rows of the "query" or the "key" side that are not the kernels' own padding."""
         return self.keys if side == "key" else self.queries * self.fold
 
     def rows(self, side: str) -> int:
-        is_folded = side == "query" and self.queries < BLOCK
+        is_folded = side == "query" and self.is_decoding
         return round_up(max(self.real(side), BLOCK), BLOCK if is_folded else self.row_multiple)
 
 

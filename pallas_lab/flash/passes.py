@@ -38,10 +38,6 @@ class Plan:
     parts: int  # The programs that share the keys of one block of queries.
     learns_scale: bool
 
-    @property
-    def is_decoding(self) -> bool:
-        return self.mask.queries < BLOCK
-
     def cores_for(self, q: Array, *, kept: int, crowded: bool = False) -> Cores:
         sizes = {"width": q.shape[-1], "kept": kept, "crowded": crowded}
         return self.cores(dtype=q.dtype, interpret=self.interpret, **sizes)
@@ -86,7 +82,7 @@ def _launch_forward(plan: Plan, inputs: Arrays, *, precise: bool) -> Arrays:
         b, h, part, i = program
         outs = {name: ref.at[:, part] for name, ref in outs.items()}
         refs: dict[str, Any] = _of_head(_of_sequence(ins | outs, b), h, lax.div(h, group))
-        if plan.is_decoding:
+        if mask.is_decoding:
             refs["q"] = Folded(refs["flat"], q.shape[1:], mask.fold, h)
         # Under a causal mask the last blocks take longest, so they start first.
         band = Band(cores, mask, refs, blocks - 1 - i, owns="query")
@@ -98,7 +94,7 @@ def _launch_forward(plan: Plan, inputs: Arrays, *, precise: bool) -> Arrays:
         {"remainder": out} if precise else {}
     )
     inputs = {name: array for name, array in inputs.items() if name != "q"}
-    inputs |= {"flat": q.reshape(batch, -1)} if plan.is_decoding else {"q": rows.folded(mask, q)}
+    inputs |= {"flat": q.reshape(batch, -1)} if mask.is_decoding else {"q": rows.folded(mask, q)}
     grid = (batch, heads, parts, blocks)
     results = _launch(cores, body, inputs, out_type=types, grid=grid, kernel_name="attention")
     if parts > 1:
@@ -238,7 +234,7 @@ def attend(
         q, scale = -q if scale < 0 else q, np.full((1, 1), max(abs(scale), _LEAST_SCALE), "float32")
 
     mask, parts = dataclasses.replace(mask, row_multiple=cores.row_multiple), 1
-    if queries < BLOCK:  # The heads of a group become rows of one block, and read their keys once.
+    if mask.is_decoding:  # The heads of a group become rows of one block, and read their keys once.
         mask = dataclasses.replace(mask, fold=heads // key_heads)
         wanted = pl.cdiv(programs, batch * key_heads * pl.cdiv(mask.rows("query"), BLOCK))
         parts = max(min(wanted, keys // _LEAST_SHARE), 1)
