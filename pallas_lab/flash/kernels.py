@@ -108,7 +108,11 @@ def join(cores: Cores, parts: Refs, joined: Refs, head: Array) -> None:
 
 
 def queries_gradient(cores: Cores, band: Band, refs: Refs, scratch: Any) -> None:
-    """`dq` for a block of queries, and each one's share of the scale's gradient if it is wanted."""
+    """`dq` for a block of queries, and for each one, a sum or two along its row of scores.
+
+    "d_total" adds up their gradients as they are rounded. "d_scale", if it is wanted, is the
+    query's share of the scale's gradient.
+    """
     q, g = cores.keep(scratch, [band.own(refs[name]) for name in "qg"])
     scale, shape = refs["scale"][0], (BLOCK, cores.step)
     most, log_total, delta = (
@@ -124,18 +128,22 @@ def queries_gradient(cores: Cores, band: Band, refs: Refs, scratch: Any) -> None
         scores = cores.times_transposed(q, k) - most
         weights = jnp.exp2(LOG2E * scale * band.hide(scores, j) - log_total)
         d_scores = weights * (cores.times_transposed(g, v) - delta)
-        d_scale = (d_scores * scores).sum(axis=1) if "d_scale" in refs else 0.0
-        return d_scores.astype(cores.dtype), d_scale
+        rounded = d_scores.astype(cores.dtype)
+        terms = {"d_total": rounded.astype(jnp.float32)}
+        if "d_scale" in refs:
+            terms["d_scale"] = d_scores * scores
+        return rounded, {name: x.sum(axis=1) for name, x in terms.items()}
 
     def add_keys(weighed: Any, tiles: Any, state: Any) -> Any:
-        (d_scores, d_scale), (k, _), (dq, total) = weighed, tiles, state
-        return cores.add_product(dq, d_scores, k), total + d_scale
+        (d_scores, more), (k, _), (dq, sums) = weighed, tiles, state
+        return cores.add_product(dq, d_scores, k), {name: sums[name] + more[name] for name in sums}
 
-    state = [cores.zeros(cores.piece)] * cores.count, cores.per_row(0)
-    dq, d_scale = cores.stream(scratch, band.steps(), windows, weigh, add_keys, state)
+    sums = {name: cores.per_row(0) for name in ("d_total", "d_scale") if name in refs}
+    state = [cores.zeros(cores.piece)] * cores.count, sums
+    dq, sums = cores.stream(scratch, band.steps(), windows, weigh, add_keys, state)
     cores.put(scratch, band.own(refs["dq"]), [scale * piece for piece in dq])
-    if "d_scale" in refs:
-        band.own_slots(refs["d_scale"])[...] = d_scale
+    for name, total in sums.items():
+        band.own_slots(refs[name])[...] = total
 
 
 def keys_gradient(cores: Cores, band: Band, refs: Refs, scratch: Any) -> None:

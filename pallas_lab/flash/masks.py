@@ -107,6 +107,17 @@ def key_length(mask: Mask, length: Any, offset: Any) -> Any:
     return _tightest(jnp.minimum, length, offset + mask.queries + mask.ahead)
 
 
+def keys_in_use(mask: Mask, given: Mapping[str, Array]) -> Array:
+    """(batch or 1, keys), and False at those that are plainly padding."""
+    offset = near(given["offset"]) if "offset" in given else None
+    length = key_length(mask, given.get("key_length"), offset)
+    in_use = jnp.arange(mask.keys)[None] < (mask.keys if length is None else length)
+    if "key_segments" not in given:
+        return in_use
+    ids, wanted = given["key_segments"], given["query_segments"]
+    return in_use & (ids >= wanted.min(1, keepdims=True)) & (ids <= wanted.max(1, keepdims=True))
+
+
 class Band:
     """Inside a kernel: the part of the mask that meets one program's block.
 

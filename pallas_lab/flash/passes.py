@@ -61,7 +61,7 @@ def _of_head(refs: dict[str, Ref], head: Any, key_head: Any) -> dict[str, Ref]:
     matrices = dict.fromkeys(("q", "g", "out", "remainder", "dq"), head) | dict.fromkeys(
         ("k", "v", "dk", "dv"), key_head
     )
-    per_query = ("most", "total", "saved", "d_scale")
+    per_query = ("most", "total", "saved", "d_total", "d_scale")
     return refs | {
         name: ref.at[head] if name in per_query else ref.at[:, matrices[name]]
         for name, ref in refs.items()
@@ -140,9 +140,9 @@ def _launch_queries(plan: Plan, inputs: Arrays) -> Arrays:
         band = Band(cores, plan.mask, refs, blocks - 1 - i, owns="query")
         kernels.queries_gradient(cores, band, refs, scratch)
 
-    types = {"dq": _like(*q.shape, dtype=q.dtype)}
+    types = {"dq": _like(*q.shape, dtype=q.dtype), "d_total": _like(batch, heads, BLOCK * blocks)}
     if plan.learns_scale:
-        types["d_scale"] = _like(batch, heads, BLOCK * blocks)
+        types["d_scale"] = types["d_total"]
     grid = (batch, heads, blocks)
     return _launch(cores, body, inputs, out_type=types, grid=grid, kernel_name="attention_dq")
 
@@ -177,6 +177,15 @@ def _forward(plan: Plan, arrays: Arrays, given: Arrays, *, precise: bool = True)
     return (results["out"], residual), (arrays, given, results)
 
 
+def _shared_by_keys(mask: Mask, k: Array, given: Arrays) -> Array:
+    """The middle of each column of keys, but never so far out that a key is nearer to zero."""
+    in_use, k = masks.keys_in_use(mask, given)[..., None, None], k[:, : mask.keys]
+    low = jnp.where(in_use, k, jnp.inf).min(1, keepdims=True).astype(jnp.float32)
+    high = jnp.where(in_use, k, -jnp.inf).max(1, keepdims=True).astype(jnp.float32)
+    middle = jnp.clip((low + high) / 2, 2 * jnp.minimum(high, 0), 2 * jnp.maximum(low, 0))
+    return jnp.where(jnp.isfinite(middle), middle, 0)
+
+
 def _backward(plan: Plan, saved: Any, cotangents: tuple[Array, Array]) -> Any:
     (arrays, given, results), (g, g_residual), mask = saved, cotangents, plan.mask
     with jax.enable_x64(False):
@@ -196,7 +205,14 @@ def _backward(plan: Plan, saved: Any, cotangents: tuple[Array, Array]) -> Any:
         }
         found = _launch_queries(plan, inputs | rows.tables(mask, given, "query"))
         found |= _launch_keys(plan, inputs | rows.tables(mask, given, "key"))
-        gradients = {"q": rows.unfolded(mask, found["dq"]), "k": found["dk"], "v": found["dv"]}
+        # The gradients of a row's scores add up to the residual's, so an offset that the keys
+        # share should cancel in `dq`. Rounding leaves an excess, whose share of it is taken back.
+        dq, excess = rows.unfolded(mask, found["dq"]), rows.from_slots(mask, found["d_total"])
+        excess = arrays["scale"].reshape(()) * jnp.where(sees, excess - g_residual, 0)
+        shared = _shared_by_keys(mask, arrays["k"], given)
+        error = excess[..., None] * shared.repeat(dq.shape[2] // shared.shape[2], 2)
+        dq = (dq.astype(jnp.float32) - error).astype(dq.dtype)
+        gradients = {"q": dq, "k": found["dk"], "v": found["dv"]}
         d_scale = None
         if plan.learns_scale:  # The kernel's share is from the scores less their maximum.
             shares = rows.from_slots(mask, found["d_scale"]) + g_residual * most

@@ -152,7 +152,7 @@ def test_decoding_reads_the_filled_part_once_for_a_group_and_fills_the_card(card
         pytest.param("bfloat16", 64, marks=on("H100")),
     ],
 )
-def test_gradients_when_the_values_share_an_offset(card, dtype, queries):
+def test_gradients_when_the_values_or_the_keys_share_an_offset(card, dtype, queries):
     with emulate(card):
         cases.check_an_offset(dtype, queries)
 

@@ -138,11 +138,19 @@ def check(case, dtype="float16", **how):
 
 
 def check_an_offset(dtype, queries, **how):
-    """The values share an offset of 100 standard deviations, which no gradient depends on."""
+    """The values, then the keys, share an offset of 100 standard deviations or more.
+
+    No gradient depends on it. It differs by column and by head, and the padding does not share it.
+    """
     rng = np.random.default_rng(0)
-    (q, g), (k, v) = (rng.standard_normal((2, 1, n, 1, 64)) for n in (queries, 1024))
-    arrays = [x.astype(jnp.dtype(dtype)) for x in (q, k, v + 100, g)]
-    ours = jax.jit(functools.partial(both_passes, flash.attention, how))(*arrays)
-    for got, want in zip(ours, truth({}, *arrays)[0][:4], strict=True):
-        within = 2 * float(jnp.finfo(dtype).eps) * abs(want).max()
-        np.testing.assert_allclose(np.float64(got), want, 0, within)
+    q, g = rng.standard_normal((2, 1, queries, 4, 64))
+    k, v = rng.standard_normal((2, 1, 1040, 2, 64))
+    options = {"key_value_seq_lengths": [1030], "mask": np.arange(1040) >= 7}
+    offset = np.zeros_like(k)
+    offset[:, 7:1030] = rng.choice([-120, -100, 100, 120], (2, 64))
+    run = jax.jit(functools.partial(both_passes, flash.attention, options | how))
+    for keys, values in ((k, v + offset), (k + offset, v)):
+        arrays = [x.astype(jnp.dtype(dtype)) for x in (q, keys, values, g)]
+        for got, want in zip(run(*arrays), truth(options, *arrays)[0][:4], strict=True):
+            within = 2 * float(jnp.finfo(dtype).eps) * abs(want).max()
+            np.testing.assert_allclose(np.float64(got), want, 0, within)

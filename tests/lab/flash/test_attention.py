@@ -74,7 +74,7 @@ def test_huge_equal_scores_share_their_weight():
 
 
 @pytest.mark.parametrize(("dtype", "queries"), [("float16", 3), ("bfloat16", 64)])
-def test_gradients_when_the_values_share_an_offset(dtype, queries):
+def test_gradients_when_the_values_or_the_keys_share_an_offset(dtype, queries):
     attention_cases.check_an_offset(dtype, queries, implementation="mma", interpret=True)
 
 
