@@ -137,7 +137,7 @@ def _launch(plan: Plan, sweep: Sweep, arrays: Arrays) -> Arrays:
         layout = plgpu.Layout.WG_STRIDED(value.shape, vec_size=value.size // WARPGROUP)
         return value if plan.interpret else plgpu.layout_cast(value, layout)
 
-    def kernel(stacks: Refs, outs: Refs, stretches: Refs, *tile: Ref) -> None:
+    def kernel(stacks: Refs, outs: Refs, stretches: Any, *tile: Ref) -> None:
         program = pl.program_id(0) if plan.interpret else lax.axis_index("program")
         down, *inner, across = unravel(program, grid)
         first, last = slid(down, height, rows), slid(across, width, lanes)
@@ -164,15 +164,23 @@ def _launch(plan: Plan, sweep: Sweep, arrays: Arrays) -> Arrays:
             spread=spread,
             scalars={name for name, array in arrays.items() if array.shape[-1] < lanes},
             write_sums=write_sums,
-            stretch={name: ref.at[program] for name, ref in stretches.items()},
+            stretch={
+                name: ref.at[program, i]
+                for names, ref in stretches.items()
+                for i, name in enumerate(names)
+            },
         )
 
     outputs = {n: like for n, like in plan.outputs(sweep, arrays).items() if n not in sweep.sums}
     if sweep.sums:
         outputs["sums"] = lane_sums.output(plan.shape[:-1], grid[-1], len(sweep.sums))
     # Scratch memory in global memory, since a stretch of a large state outgrows shared memory.
-    stretch = (math.prod(grid), sweep.every, height, width)
-    stretches = {name: jax.ShapeDtypeStruct(stretch, arrays[name].dtype) for name in sweep.replayed}
+    # States of one dtype share an array, so that one address in registers serves them all.
+    stretches = {}
+    for dtype in dict.fromkeys(arrays[name].dtype for name in sweep.replayed):
+        names = [name for name in sweep.replayed if arrays[name].dtype == dtype]
+        stretch = (math.prod(grid), len(names), sweep.every, height, width)
+        stretches[tuple(names)] = jax.ShapeDtypeStruct(stretch, dtype)
     out, programs, name = (outputs, stretches), (math.prod(grid),), f"{sweep.name}_mosaic_gpu"
     scratch = [plgpu.SMEM(lane_sums.TILE, jnp.float32)] if sweep.sums else []
     if plan.interpret:  # The plain interpreter is far quicker, and `jax.checkpoint` takes it.
