@@ -206,7 +206,8 @@ def _backward(plan: Plan, saved: Any, cotangents: tuple[Array, Array]) -> Any:
         found = _launch_queries(plan, inputs | rows.tables(mask, given, "query"))
         found |= _launch_keys(plan, inputs | rows.tables(mask, given, "key"))
         # The gradients of a row's scores add up to the residual's, so an offset that the keys
-        # share should cancel in `dq`. Rounding leaves an excess, whose share of it is taken back.
+        # share should cancel in `dq`. Rounded to 16 bits they add up to a little more or less, and
+        # `dq` is out by that excess times the offset.
         dq, excess = rows.unfolded(mask, found["dq"]), rows.from_slots(mask, found["d_total"])
         excess = arrays["scale"].reshape(()) * jnp.where(sees, excess - g_residual, 0)
         shared = _shared_by_keys(mask, arrays["k"], given)
