@@ -10,11 +10,13 @@ from indrnn_kernels import indrnn
 from pallas_lab import flash
 from pallas_lab.diagnosis.analysis.launches import trace
 from pallas_scan import children, hardware, trial, trial_cases
+from pallas_scan.compat import jax_is_before
+from tests.marks import needs_mma, needs_new_jax
 
-pytestmark = pytest.mark.once
 X, WHH = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((4, 128), (128,)))
 Q = jax.ShapeDtypeStruct((1, 64, 1, 64), "float16")
 T4, H100 = hardware.DEVICES["T4"], hardware.DEVICES["H100"]
+OLDER_CARDS = ("T4", "A100", "L4")
 CARD_WORKS = f"print({trial.DEVICE_WORKS!r}, flush=True)\n"
 FAILS_IN_JAX = """
 import jax
@@ -61,18 +63,37 @@ def copy(x):
     return lab.pallas_call(lambda x_ref, out_ref: out_ref.set(x_ref[...]), X)(x)
 
 
-@pytest.mark.parametrize("key", ["T4", "A100", "L4", "H100", "RTX 5090", "v5e"])
+@pytest.mark.parametrize(
+    "key",
+    [*(pytest.param(key, marks=needs_new_jax) for key in OLDER_CARDS), "H100", "RTX 5090", "v5e"],
+)
 def test_each_family_is_tried_once_and_only_an_older_card_has_a_child(trials, simulate, key):
     simulate(key)
-    calls = [(indrnn, X, WHH), (copy, X), *[(flash.attention, Q, Q, Q)] * (key != "v5e")]
+    calls = [(indrnn, X, WHH), (copy, X)]
+    if key != "v5e" and not jax_is_before(0, 11):
+        calls.append((flash.attention, Q, Q, Q))
     for count, (f, *args) in enumerate(calls, 1):
         assert len(trace(f, *args)[1]) == len(trace(f, *args)[1]) == 1
-        assert trials == ["child" if key in ("T4", "A100", "L4") else "here"] * count
+        assert trials == ["child" if key in OLDER_CARDS else "here"] * count
+
+
+@pytest.mark.parametrize(
+    ("key", "f", "args"), [("T4", indrnn, (X, WHH)), ("H100", flash.attention, (Q, Q, Q))]
+)
+def test_kernels_that_need_a_newer_jax_are_not_tried(trials, simulate, key, f, args):
+    simulate(key, (0, 10, 2))
+    with pytest.warns(RuntimeWarning, match="in place of a kernel.*JAX 0.11 or newer"):
+        assert trace(f, *args)[1] == []
+    assert trials == []
 
 
 @pytest.mark.parametrize(
     ("key", "f", "args"),
-    [("v5e", indrnn, (X, WHH)), ("H100", indrnn, (X, WHH)), ("H100", flash.attention, (Q, Q, Q))],
+    [
+        ("v5e", indrnn, (X, WHH)),
+        ("H100", indrnn, (X, WHH)),
+        pytest.param("H100", flash.attention, (Q, Q, Q), marks=needs_mma),
+    ],
 )
 def test_wrong_values_give_xla_and_one_warning(trials, simulate, monkeypatch, key, f, args):
     def wrong():  # It has real numbers to compare, though its caller is being traced.

@@ -16,9 +16,8 @@ from pallas_scan.children import run_python
 from pallas_scan.compat import gpu_interpreter, jax_is_before, pallas_module
 from pallas_scan.hardware import device_for
 from tests.lab.flash import attention_cases
+from tests.marks import needs_mma
 from tests.sampling import sampled
-
-needs_mma = pytest.mark.skipif(jax_is_before(0, 11), reason="JAX 0.10 has no layouts for mma")
 
 
 def shaped(*shape, dtype=jnp.float16):
@@ -275,19 +274,20 @@ def test_a_bias_or_a_general_mask_takes_xla_with_a_warning(simulate, options, re
     assert len(trace(functools.partial(flash.attention, mask=np.ones(64, bool)), *HEADS)[1]) == 1
 
 
-@pytest.mark.once
 def test_a_model_imports_attention_alone_and_jax_is_not_patched():
     program = """
 import sys
+import jax
 from pallas_lab import flash
 from jax._src.interpreters.mlir import _platform_specific_lowerings as rules
 assert not {"matplotlib", "tqdm", "pallas_lab.devices"} & set(sys.modules)
-x = flash.jnp.ones((1, 8, 1, 16), "float16")
+x = jax.numpy.ones((1, 8, 1, 16), "float16")
 flash.attention(x, x, x, interpret=True)
 import pallas_lab
 assert all(getattr(pallas_lab, name) for name in dir(pallas_lab))
-assert "mma" not in map(str, rules["cpu"])
+ours = {"mma", "layout_cast"}  # Every JAX is taught one of these, or both.
+assert not ours & set(map(str, rules["cpu"]))
 pallas_lab.current_device()
-assert "mma" in map(str, rules["cpu"])
+assert ours & set(map(str, rules["cpu"]))
 """
     run_python("-c", program)
