@@ -17,8 +17,15 @@ from pallas_lab.diagnosis.source import readers_line
 from pallas_scan.children import ChildFailed, OutOfTime
 
 PATIENCE = 60  # In seconds. A right answer takes a few.
-_AT_A_BARRIER = "Each `barrier_wait` needs `num_arrivals` more copies or calls of `barrier_arrive`."
-_FOR_A_COPY = "Each `wait()` needs an earlier `start()` with the same semaphore."
+# Where a kernel is stuck, and the rule that it broke.
+_AT_A_BARRIER = (
+    "at a barrier that gets too few arrivals",
+    "Each `barrier_wait` needs `num_arrivals` more copies or calls of `barrier_arrive`.",
+)
+_FOR_A_COPY = (
+    "for a copy that was not started",
+    "Each `wait()` needs an earlier `start()` with the same semaphore.",
+)
 
 
 def _interpret(target: str, f: Callable[..., Any], args: tuple[Any, ...]) -> dict[str, Any]:
@@ -38,7 +45,7 @@ def _runs_out_of_time(f: Callable[..., Any], args: tuple[Any, ...]) -> bool:
 
 def why_endless(call: Call, f: Callable[..., Any], args: tuple[Any, ...]) -> str | None:
     """What to tell the reader if `f(*args)`, which launches `call`, would never end."""
-    rule = _AT_A_BARRIER if "barrier_wait" in call.primitives else _FOR_A_COPY
+    what, rule = _AT_A_BARRIER if "barrier_wait" in call.primitives else _FOR_A_COPY
     try:
         wait = endless_wait(call)
     except CannotTell:
@@ -49,7 +56,4 @@ def why_endless(call: Call, f: Callable[..., Any], args: tuple[Any, ...]) -> str
         return None
     lines = (readers_line(x.file_name, x.line_num) for x in wait.source_info.traceback.frames)
     where = next((f"On {line}, it" for line in lines if line), "It")
-    what = "for a copy that was not started"
-    if wait.primitive.name == "barrier_wait":
-        what = "at a barrier that gets too few arrivals"
     return f"{where} waits {what}, so it would never end. {rule}"
