@@ -13,6 +13,7 @@ from unittest import mock
 import jax
 import numpy as np
 from jax.experimental import pallas as pl
+from jax.interpreters import mlir
 
 from pallas_lab.compilers.emulator.errors import TooLong, Unsupported
 from pallas_lab.compilers.emulator.hook import Call, Emulation, Runner, playing
@@ -58,11 +59,24 @@ def _as_pallas_call(call: Call, *inputs: Any) -> Any:
     return launch(*inputs)
 
 
+def _pass_barriers() -> None:
+    """JAX 0.10 cannot be emulated, so there an interpreter must get past `compat.barrier`."""
+    from jax._src.pallas.mosaic_gpu.primitives import inline_mgpu_p
+
+    def nothing(context: Any, *operands: Any, **params: Any) -> list[Any]:
+        assert not (operands or context.avals_out), "only a barrier can be left out"
+        return []
+
+    mlir.register_lowering(inline_mgpu_p, nothing, platform="cpu")
+
+
 def _interpreter(call: Call) -> Callable[..., Any]:
     """Mosaic GPU's own interpreter is slow, so it gets only what the plain one cannot take."""
     if "meshes" not in call.params:
         return jax.jit(functools.partial(call.bind, interpret=True, debug=False))
     compat.teach_interpreters()
+    if compat.jax_is_before(0, 11):
+        _pass_barriers()
     try:
         return jax.jit(functools.partial(_as_pallas_call, call)).lower(*call.inputs).compile()
     except Exception:
