@@ -62,7 +62,10 @@ def _findings(record: dict[str, Any]) -> dict[str, Any]:
 
 def _held_to_record(card, remake, record, work, target, *job):
     """A record must be of this code. With `remake`, it must also be what the compiler says now."""
-    stored, source = jobs.recorded(record, target, *job)
+    try:
+        stored, source = jobs.recorded(record, target, *job)
+    except jobs.NoCompilers:  # The lesson's `lab.if_compiled()` would catch this, and go on.
+        raise AssertionError(f"{record} is missing or out of date: run `make records`") from None
     if remake and target == card and stored["jax"] == jax.__version__:
         fresh = made_afresh(Path(sys.executable), work, target, *job)
         assert _findings(stored) == _findings(fresh), f"{record}: run `make records ARGS=--again`"

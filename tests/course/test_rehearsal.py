@@ -93,6 +93,13 @@ def test_an_interpreter_with_callbacks_fails_on_the_accelerator(rehearse):
         rehearse("pl.pallas_call(kernel, shape, interpret=pltpu.InterpretParams())(x)")
 
 
+def test_a_record_of_other_code_fails_although_a_reader_could_go_on(rehearse):
+    with pytest.raises(AssertionError, match="05-ahead is missing or out of date"):
+        rehearse(
+            "with lab.if_compiled(): lab.compile_reports('T4', {'': abs}, x, record='05-ahead')"
+        )
+
+
 def test_a_race_is_still_verified(rehearse):
     with pytest.raises(AssertionError, match="mine is wrong"):
         rehearse("lab.race({'mine': double}, x, expected=3 * x)")
