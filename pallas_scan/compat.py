@@ -26,6 +26,15 @@ def jax_is_unknown() -> bool:
     return jax.__version_info__ > NEWEST_KNOWN
 
 
+def small_loops_are_quadratic() -> bool:
+    """Whether a CPU loop that moves under 1 KiB a step copies a whole array to write one row of it.
+
+    XLA compiles such a loop as a single function, and in one version that function does not update
+    arrays in place (github.com/jax-ml/jax/issues/40101). `backends/cpu.py` has the workaround.
+    """
+    return jax.__version_info__ == (0, 11, 1)
+
+
 class UnknownJax(RuntimeError):
     """JAX has moved something private that this code relies on. The caller is not to blame."""
 
@@ -182,6 +191,40 @@ def as_program(
 def without_check_vma() -> contextlib.AbstractContextManager[Any]:
     """Inside a `shard_map`, a context that is as if it had been given `check_vma=False`."""
     return _private("jax._src.config", "_check_vma")(False)
+
+
+# The defaults of the settings that change what a program computes, or make JAX refuse it.
+_DEFAULT_SETTINGS = {
+    "jax_array_garbage_collection_guard": "allow",
+    "jax_check_static_indices": False,
+    "jax_check_tracer_leaks": False,
+    "jax_debug_infs": False,
+    "jax_debug_nans": False,
+    "jax_default_matmul_precision": None,
+    "jax_disable_jit": False,
+    "jax_enable_checks": False,
+    "jax_enable_x64": False,
+    "jax_no_execution": False,
+    "jax_no_tracing": False,
+    "jax_numpy_dtype_promotion": "standard",
+    "jax_numpy_rank_promotion": "allow",
+    "jax_pallas_enable_debug_checks": False,
+    "jax_raise_persistent_cache_errors": False,
+}
+
+
+@contextlib.contextmanager
+def default_settings() -> Iterator[None]:
+    """A context in which this thread ignores the user's `jax.config`, and a forced interpreter."""
+    config = importlib.import_module("jax._src.config")
+    settings = getattr(config, "config_states", {})
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(jax.transfer_guard("allow"))
+        for name in _DEFAULT_SETTINGS.keys() & settings.keys():
+            stack.enter_context(settings[name](_DEFAULT_SETTINGS[name]))
+        if forced := getattr(config, "pallas_tpu_interpret_mode_context_manager", None):
+            stack.callback(forced.set_local, forced.swap_local(None))
+        yield
 
 
 def _architecture_module() -> Any:

@@ -8,15 +8,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_scan.backends import storage
-from pallas_scan.compat import Ref, jax_is_before
+from pallas_scan.compat import Ref, jax_is_before, small_loops_are_quadratic
 from pallas_scan.plan import Backend, Config, Plan
-from pallas_scan.shapes import unravel
+from pallas_scan.shapes import unravel, without
 from pallas_scan.sweep import Arrays, Refs, Sweep, run_program, slid
 
 _ROWS = 8  # Each row is a stream through memory, and a CPU prefetches only so many.
+_LEAST_STEP = 256  # Elements. With fewer, a step of a loop that is not small is mostly overhead.
 
 
 def _ends(shape: Sequence[int], time_axis: int) -> tuple[int, int]:
@@ -35,7 +37,19 @@ def _blocks(plan: Plan, shape: Sequence[int], itemsize: int) -> Config:
     # short to hide a step's latency, or XLA is older and pays dearly for each turn of a loop.
     alone = math.prod(shape[plan.time_axis + 1 :]) >= 16 and not jax_is_before(0, 12)
     rows = plan.config.rows or (1 if alone else _ROWS)
-    return Config(rows=_divisor(first, rows), lanes=_divisor(last, plan.config.lanes or last))
+    rows = _divisor(first, rows)
+    if small_loops_are_quadratic() and not plan.config.rows:  # `_write` makes every loop large.
+        row = math.prod(without(shape, plan.time_axis)) // first
+        enough = (n for n in range(rows, first) if first % n == 0 and n * row >= _LEAST_STEP)
+        rows = next(enough, first)
+    return Config(rows=rows, lanes=_divisor(last, plan.config.lanes or last))
+
+
+def _write(ref: Ref, at: Any, value: jax.Array) -> None:
+    ref[at] = value
+    if small_loops_are_quadratic():
+        # A barrier does no work, but XLA counts the whole array as moved. So the loop is not small.
+        ref[...] = lax.optimization_barrier(ref[...])
 
 
 @storage.bfloat16_as_bits
@@ -82,9 +96,8 @@ def _launch(plan: Plan, sweep: Sweep, arrays: Arrays) -> Arrays:
             def index(*t: Any) -> tuple[Any, ...]:
                 return *before, *t, *after
 
-            run_program(
-                sweep, refs, outs, steps=shape[axis], ahead=0, index=index, read=read, spread=spread
-            )
+            access: Any = {"index": index, "read": read, "write": _write, "spread": spread}
+            run_program(sweep, refs, outs, steps=shape[axis], ahead=0, **access)
 
     aliases = {sorted(arrays).index(source): sorted(outputs).index(target)} if in_place else {}
     return pl.pallas_call(
