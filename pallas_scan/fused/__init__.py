@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar
 
@@ -14,6 +13,7 @@ from jax import lax
 
 from pallas_scan import dispatch, hardware, jaxprs
 from pallas_scan.compat import scan_inputs
+from pallas_scan.fused import on_cpu
 from pallas_scan.fused.gradient import differentiable
 from pallas_scan.plan import Config, Plan, Refused
 from pallas_scan.reverse_only import explained, reverse_only
@@ -23,9 +23,6 @@ from pallas_scan.steps.refusals import MixesLanes
 from pallas_scan.steps.scan import Scan, kernel_for
 
 Carry = TypeVar("Carry")
-# On a CPU a long, narrow scan is mostly the cost of its loop, and XLA's own is often the cheaper.
-# The same holds for an unpacked step: XLA loops once over a small axis, where we would unroll it.
-_LONG, _NARROW = 100, 128
 
 
 def fused_scan(
@@ -178,12 +175,12 @@ def _run(
     except Refused as reason:
         dispatch.without_kernel(plan, reason)
         return None
-    is_long_and_narrow = scan.length >= _LONG and math.prod(kernel.layout.shape) < _NARROW
-    is_slower_on_a_cpu = is_long_and_narrow or kernel.is_unpacked
-    if plan.backend is dispatch.CPU and cpu_may_decline and is_slower_on_a_cpu:
+    may_decline = plan.backend is dispatch.CPU and cpu_may_decline
+    if may_decline and on_cpu.is_slower(scan, kernel):
         return None
+    run = on_cpu.with_the_leaner_gradient if may_decline else differentiable
     with explained():
-        results = differentiable(scan, kernel, reverse_only(arrays))
+        results = run(scan, kernel, reverse_only(arrays))
     for i, _ in kernel.counters:  # Under `vmap`, JAX must be told that these have no gradient.
         results[i] = lax.stop_gradient(results[i])
     return results

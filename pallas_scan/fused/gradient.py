@@ -50,18 +50,21 @@ def differentiable(scan: Scan, kernel: Kernel, arrays: list[jax.Array]) -> list[
     return launch(kernel, arrays)
 
 
+def read_backward(scan: Scan, kernel: Kernel, flow: Flow) -> list[int]:
+    """The carries and the xs that the backward step reads. The forward pass keeps only those."""
+    backward = backward_scan(scan, kernel, flow, *active(scan, flow, range(len(scan.outputs))))
+    step, _ = flatten(backward.step, scan.parameter_count)
+    shift = step.parameters + backward.carry_count - scan.parameter_count
+    return [i for i in (*scan.carries, *scan.xs) if i + shift in step.sources()]
+
+
 def _forward_rule(scan: Scan, kernel: Kernel, primals: list[Any]) -> Any:
     arrays, count = [primal.value for primal in primals], len(scan.outputs)
     wanted = {
         i: jax.typeof(p.value) for i, p in enumerate(primals) if p.perturbed and is_float(p.value)
     }
     flow = find_flow(scan, wanted)
-    backward = backward_scan(scan, kernel, flow, *active(scan, flow, range(count)))
-
-    # Keep the parameters, and of the carries and the xs only those that the backward step reads.
-    step, _ = flatten(backward.step, scan.parameter_count)
-    shift = step.parameters + backward.carry_count - scan.parameter_count
-    read = [i for i in (*scan.carries, *scan.xs) if i + shift in step.sources()]
+    read = read_backward(scan, kernel, flow)
     saved = [i for i in read if i in scan.carries]
     if checkpoints.are_worth_it(scan, kernel, saved):
         with contextlib.suppress(Refused):  # A `custom_vjp`'s forward rule may be refused.

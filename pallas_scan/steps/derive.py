@@ -36,20 +36,20 @@ def backward_step(scan: Scan, pull_back: Any, inputs: Sequence[int], outputs: Se
     return step
 
 
-def _varying(scan: Scan, args: Sequence[Any], varied: Sequence[int]) -> tuple[Any, list[Any]]:
-    """The step as a function of the `varied` inputs alone, and their values."""
+def varying(
+    f: Callable[..., list[Any]], args: Sequence[Any], varied: Sequence[int]
+) -> tuple[Any, list[Any]]:
+    """`f` as a function of its `varied` arguments alone, and their values."""
 
-    def step(*values: Any) -> list[Any]:
-        return scan.take_step(
-            *(dict(enumerate(args)) | dict(zip(varied, values, strict=True))).values()
-        )
+    def restricted(*values: Any) -> list[Any]:
+        return f(*(dict(enumerate(args)) | dict(zip(varied, values, strict=True))).values())
 
-    return step, [args[i] for i in varied]
+    return restricted, [args[i] for i in varied]
 
 
 def _pull_back(scan: Scan, varied: Sequence[int], args: Any, arriving: Any) -> dict[int, Any]:
     """`jax.vjp` of the step, with gradients by position."""
-    step, values = _varying(scan, args, varied)
+    step, values = varying(scan.take_step, args, varied)
 
     def chosen(*values: Any) -> list[Any]:
         results = step(*values)
@@ -82,7 +82,7 @@ def find_flow(scan: Scan, wanted: dict[int, Any]) -> Flow:
     types, varied = [like(aval) for aval in scan.inputs], sorted(wanted)
 
     def slopes(args: Any, tangents: Any) -> Any:
-        return jax.jvp(*_varying(scan, args, varied), tangents)[1]
+        return jax.jvp(*varying(scan.take_step, args, varied), tangents)[1]
 
     while True:
         step, _ = flatten(_traced(scan, slopes, types, [types[i] for i in varied]), 0)
@@ -116,7 +116,7 @@ def forward_scan(scan: Scan, varied: Sequence[int], saved: Sequence[int]) -> Sca
     """
 
     def step(*args: Any) -> list[Any]:
-        f, values = _varying(scan, args, varied)
+        f, values = varying(scan.take_step, args, varied)
         return [*jax.vjp(f, *values)[0], *(args[i] for i in saved)]
 
     return scan.replace(step=_traced(scan, step, *map(like, scan.inputs)))

@@ -12,6 +12,7 @@ from jax import lax
 from pallas_lab import diagnose, lower_for
 from pallas_lab.diagnosis.analysis.launches import find_calls, trace
 from pallas_scan import Config, dispatch, fused_scan
+from pallas_scan.compat import small_loops_are_quadratic
 from pallas_scan.steps import formulas
 from tests.marks import A100
 from tests.scan import arithmetic
@@ -25,6 +26,7 @@ from tests.scan.steps import (
     normal,
     random_scan,
     recurrences,
+    spike,
     with_gradients,
 )
 
@@ -365,9 +367,36 @@ def test_a_changed_number_is_seen_and_a_fresh_lambda_compiles_nothing(caplog):
     [((100, 127), None, 0), ((100, 127), True, 1), ((99, 127), None, 1), ((100, 128), None, 1)],
 )
 def test_a_cpu_leaves_a_long_narrow_scan_to_xla(shape, interpret, kernels):
+    kernels = kernels or int(small_loops_are_quadratic())  # There XLA's loop is the slow one.
     f, args = recurrences(*shape)["gated"]
     scan = functools.partial(fused_scan, interpret=interpret)
     assert len(trace(functools.partial(f, scan), *args)[1]) == kernels
+
+
+def adaptive(scan, x, drop):
+    """Its gradient needs one new array from `lax.scan`, and both carries from a kernel."""
+
+    def step(carry, row):
+        v, a = 0.5 * carry[0] + row, carry[1]
+        fired = spike(v - 1 - a)
+        return (v - fired * drop, 0.5 * a + fired), (fired, v)
+
+    return scan(step, (jnp.zeros_like(x[0]),) * 2, x)[1]
+
+
+@pytest.mark.usefixtures("on_the_cpu")
+def test_a_cpu_saves_no_more_for_a_gradient_than_lax_scan_does():
+    args = normal(0, (20, 3, 130), (130,))
+
+    def kernels(f, *args, **options):
+        scan = functools.partial(fused_scan, **options)
+        both = jax.grad(lambda *args: sum(y.sum() for y in jax.tree.leaves(f(scan, *args))), (0, 1))
+        return len(trace(functools.partial(f, scan), *args)[1]), len(trace(both, *args)[1])
+
+    assert kernels(adaptive, *args) == (1, 0)
+    assert kernels(adaptive, *args, interpret=True) == (1, 2)
+    assert kernels(gated, *recurrences(20, 130)["gated"][1]) == (1, 2)
+    compare(adaptive, fused_scan, *args)
 
 
 @pytest.mark.usefixtures("on_the_cpu")
