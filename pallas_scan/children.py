@@ -83,8 +83,8 @@ def run_python(
             timeout=timeout,
             check=False,
         )
-    except subprocess.TimeoutExpired:
-        raise OutOfTime(f"no answer in {timeout} s") from None
+    except subprocess.TimeoutExpired as stopped:  # What it holds is bytes, except on Windows.
+        raise OutOfTime(f"no answer in {timeout} s", os.fsdecode(stopped.stdout or "")) from None
     if done.returncode:
         raise ChildFailed(_cause(done.stderr, done.returncode), done.stdout, done.stderr)
     return done.stdout

@@ -1,17 +1,26 @@
 """The trial of a family of kernels on a device. `tests/cards` runs the cases on emulated ones."""
 
+import shutil
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import pallas as pl
 
 import pallas_lab as lab
 from indrnn_kernels import indrnn
 from pallas_lab import flash
 from pallas_lab.diagnosis.analysis.launches import trace
 from pallas_scan import children, hardware, trial, trial_cases
-from pallas_scan.compat import jax_is_before
+from pallas_scan.compat import jax_is_before, pallas_module
 from tests.marks import needs_mma, needs_new_jax
+from tools import ROOT
 
 X, WHH = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((4, 128), (128,)))
 Q = jax.ShapeDtypeStruct((1, 64, 1, 64), "float16")
@@ -124,11 +133,104 @@ def test_a_failure_is_remembered_and_lax_scan_runs(trials, simulate, monkeypatch
     assert len(trials) == 1
 
 
-def test_a_pass_is_remembered_for_one_card_and_one_jax(trials, monkeypatch):
+def test_a_pass_is_remembered_for_one_card_jax_and_driver(trials, monkeypatch, tmp_path):
     assert (in_a_new_process(T4), in_a_new_process(T4), len(trials)) == (None, None, 1)
     assert (in_a_new_process(hardware.DEVICES["L4"]), len(trials)) == (None, 2)
     monkeypatch.setattr(jax, "__version__", "1.2.3")
     assert (in_a_new_process(T4), len(trials)) == (None, 3)
+    monkeypatch.setattr(trial, "NVIDIA_DRIVER", tmp_path / "version")
+    for version, count in (("580.1", 4), ("580.1", 4), ("590.2", 5)):
+        trial.NVIDIA_DRIVER.write_text(version)
+        assert (in_a_new_process(T4), len(trials)) == (None, count)
+
+
+@pytest.mark.parametrize("kernels", ["pallas_scan/sweep.py", "pallas_lab/tensor_cores.py"])
+def test_a_verdict_does_not_outlive_the_code_that_it_tried(trials, monkeypatch, tmp_path, kernels):
+    package, family = Path(kernels).parent, "pallas_lab.flash.trial_cases:mma_attention_kernels"
+    in_a_new_process(H100, family)
+    shutil.copytree(ROOT / package, tmp_path / package)
+    monkeypatch.setattr(f"{package}.__path__", [str(tmp_path / package)])
+    assert (in_a_new_process(H100, family), len(trials)) == (None, 1)
+    with (tmp_path / kernels).open("a") as source:
+        source.write("CHANGED = True")
+    assert (in_a_new_process(H100, family), len(trials)) == (None, 2)
+
+
+USERS_SETTINGS = {
+    "JAX_TRANSFER_GUARD": "disallow_explicit",
+    "JAX_NUMPY_DTYPE_PROMOTION": "strict",
+    "JAX_NUMPY_RANK_PROMOTION": "raise",
+    "JAX_ENABLE_X64": "1",
+    "JAX_DEBUG_INFS": "1",
+    "JAX_DISABLE_JIT": "1",
+    "JAX_DEFAULT_MATMUL_PRECISION": "bfloat16",
+}
+# A CPU plays the card. The user's worker outlives the main thread, and has no home directory.
+AS_A_SERVER = """
+import dataclasses, os, pwd, threading
+import jax
+from pallas_scan import hardware, trial
+
+def nobody(uid): raise KeyError(uid)
+pwd.getpwuid = nobody
+card = dataclasses.replace(hardware.DEVICES["H100"], name="cpu")
+
+def work():
+    threading.main_thread().join()
+    print(trial.why_failed(card, trial.SCANS), jax.config.jax_numpy_dtype_promotion)
+
+threading.Thread(target=work).start()
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no `pwd`")
+def test_a_trial_passes_whatever_the_user_has_set_with_no_home_and_no_main_thread():
+    homeless = {"HOME": None, "XDG_CACHE_HOME": None, "JAX_PLATFORMS": "cpu"}
+    said = children.run_python("-c", AS_A_SERVER, environment=USERS_SETTINGS | homeless)
+    if (3, 12) <= sys.version_info < (3, 12, 3):  # These can start no thread by then.
+        assert "could not be tried" in said
+    else:
+        assert said == "None strict\n"
+
+
+def test_a_forced_interpreter_does_not_take_the_cards_place(trials, monkeypatch):
+    def natively():
+        pl.pallas_call(lambda x_ref, out_ref: out_ref.set(x_ref[...]), X)(np.ones(X.shape, "f"))
+
+    in_this_process(monkeypatch, natively)
+    pltpu = pallas_module("tpu")
+    pltpu.set_tpu_interpret_mode(pltpu.InterpretParams())
+    try:
+        assert "Only interpret mode is supported on CPU" in in_a_new_process(H100)
+    finally:
+        pltpu.set_tpu_interpret_mode(None)
+
+
+def test_threads_share_one_trial(trials, monkeypatch):
+    in_this_process(monkeypatch, lambda: (trials.append("here"), time.sleep(0.2)))
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(trial.why_failed, [H100] * 4, [trial.SCANS] * 4)) == [None] * 4
+    assert trials == ["here"]
+
+
+@pytest.mark.parametrize("card", [T4, H100], ids=["in a child", "in a thread"])
+def test_a_trial_that_hangs_on_the_card_has_failed(trials, monkeypatch, card):
+    released = threading.Event()
+    in_this_process(monkeypatch, lambda: (trials.append("here"), released.wait()))
+    monkeypatch.setattr(trial, "PROGRAM", CARD_WORKS + "import time; time.sleep(60)")
+    monkeypatch.setattr(trial, "TIME_LIMIT", 2)
+    reasons = in_a_new_process(card), in_a_new_process(card)
+    released.set()
+    assert all("failed a trial" in r and "no answer in 2 s" in r for r in reasons)
+    assert len(trials) == 1
+
+
+def test_a_warning_that_the_user_made_an_error_is_no_verdict(trials, monkeypatch):
+    with monkeypatch.context() as strictly:
+        strictly.setattr(trial, "PROGRAM", CARD_WORKS + "import warnings; warnings.warn('old')")
+        strictly.setenv("PYTHONWARNINGS", "error")
+        assert "could not be tried" in in_a_new_process(T4)
+    assert in_a_new_process(T4) is None
 
 
 @pytest.mark.parametrize("program", ["raise SystemExit('busy')", "import time; time.sleep(60)"])
@@ -161,7 +263,8 @@ def test_an_unreadable_verdict_is_tried_again(trials, kept):
 
 def test_the_childs_program_runs_a_family(monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    assert trial.DEVICE_WORKS in children.run_python("-c", trial.PROGRAM, "cpu", trial.SCANS)
+    said = children.run_python("-c", trial.PROGRAM, "cpu", trial.SCANS, environment=USERS_SETTINGS)
+    assert trial.DEVICE_WORKS in said
     with pytest.raises(children.ChildFailed, match="a CPU has no Pallas compiler"):
         children.run_python("-c", trial.PROGRAM, "cpu", trial.LAUNCHES)
 
