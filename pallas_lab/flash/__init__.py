@@ -7,8 +7,10 @@ where they cannot run.
 
 from __future__ import annotations
 
-from typing import Any, Literal
+import functools
+from typing import Any, Literal, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -19,7 +21,8 @@ from pallas_lab.flash.wgmma import Wgmma
 from pallas_scan.backends import BACKENDS
 from pallas_scan.compat import jax_is_before
 from pallas_scan.dispatch import warn_once
-from pallas_scan.hardware import AMPERE, DEVICES, Device, device_for
+from pallas_scan.hardware import AMPERE, DEVICES, Device, device_for, is_traced
+from pallas_scan.reverse_only import explained
 
 __all__ = ["attention"]
 
@@ -98,6 +101,31 @@ def _choose(
     return "xla", False
 
 
+class _Call(NamedTuple):
+    """All that is known before tracing. An eager call is compiled once for each of these."""
+
+    implementation: str
+    interpret: bool
+    programs: int  # How many it takes to fill the card.
+    mask: masks.Mask
+    scale: float | None  # None if it is traced.
+
+
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _attend(
+    call: _Call, arrays: tuple[Array, ...], traced_scale: Array | None, given: dict[str, Array]
+) -> tuple[Array, Array]:
+    def on_one_device(arrays: Any, scale: Any, given: Any) -> tuple[Array, Array]:
+        if call.implementation == "xla":
+            return plain.attend(arrays, scale, call.mask, given)
+        cores = _CORES[call.implementation]
+        how: Any = {"cores": cores, "interpret": call.interpret, "programs": call.programs}
+        return passes.attend(arrays, scale, call.mask, given, **how)
+
+    scale = call.scale if traced_scale is None else traced_scale
+    return shards.on_shards(on_one_device, arrays, scale, given)
+
+
 def attention(
     query: Array,
     key: Array,
@@ -118,8 +146,9 @@ def attention(
 ) -> Any:
     """What `jax.nn.dot_product_attention` returns, without ever storing the scores.
 
-    Sums are in float32. A query that sees no key gives zeros. The kernels have first derivatives
-    in reverse mode, for the three arrays and the scale.
+    Sums are in float32. A query that sees no key gives zeros. A key that is hidden from every real
+    query may hold anything, even NaN, and so may its value. The kernels have first derivatives in
+    reverse mode, for the three arrays and the scale.
 
     Args:
         query: (batch, length, heads, width), or that without the batch axis.
@@ -135,7 +164,7 @@ def attention(
         local_window_size: How many keys before and after its own position a query sees: one
             number, or a pair.
         query_seq_lengths: Integers, (batch,). Later queries are padding, and give zeros.
-        key_value_seq_lengths: Integers, (batch,). What later keys hold, even NaN, reaches nothing.
+        key_value_seq_lengths: Integers, (batch,). Later keys are padding.
         query_offset: One integer, or (batch,), which may be traced. For `is_causal` and the
             window, query `i` is at key `i + query_offset`. By default it is at key `i`.
         segment_ids: Integers, (batch, length), or a pair of such arrays, the queries' and the
@@ -178,15 +207,11 @@ def attention(
 
     name, interpreted = _choose(implementation, interpret, query, band, given, device)
     programs = _PROGRAMS_PER_CORE * (device if device.kind == "gpu" else DEVICES["T4"]).cores
-
-    def attend(arrays: Any, scale: Any, given: Any) -> tuple[Array, Array]:
-        if name == "xla":
-            return plain.attend(arrays, scale, band, given)
-        how: Any = {"cores": _CORES[name], "interpret": interpreted, "programs": programs}
-        return passes.attend(arrays, scale, band, given, **how)
-
+    fixed_scale, traced_scale = (None, scale) if is_traced(scale) else (scale, None)
     if q.size and k.size:
-        results = shards.on_shards(attend, (q, k, v), scale, given)
+        with explained():
+            call = _Call(name, bool(interpreted), programs, band, fixed_scale)
+            results = _attend(call, (q, k, v), traced_scale, given)
     else:
         nothing = jnp.zeros(q.shape[:3], jnp.float32)
         results = jnp.zeros_like(q), masks.log_sum_exp(nothing, nothing)

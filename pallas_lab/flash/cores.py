@@ -1,16 +1,18 @@
 """What the kernels ask of a kind of tensor core. `mma.py` and `wgmma.py` each answer.
 
 A matrix is a list of **pieces**, which lie side by side along a head's width. A **window** is some
-rows of an array in global memory, as a Ref or `Folded`, with the number of them that are real, or
-None if all are.
+rows of an array in global memory, with a `Real` that says which of them count.
 """
 
 from __future__ import annotations
 
 import abc
 import dataclasses
+import functools
+import itertools
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -44,7 +46,29 @@ class Folded:
         return (lax.div(row, fold) * heads + head) * width + column
 
 
-Window = tuple[Any, Any]
+@dataclasses.dataclass(frozen=True)
+class Real:
+    """The rows of a window that count. The rest may hold anything, and are replaced by zeros.
+
+    Masking a key's score is not enough, since a weight of zero times NaN is NaN. The rows from
+    `first` to before `stop` are real, where None is no bound. With `flags`, so is any other row
+    whose flag is not 0.
+    """
+
+    first: Array | None = None
+    stop: Array | None = None
+    flags: Ref | None = None
+
+    def has(self, top: Any, bottom: Any) -> Any:
+        """Whether the rows from `top` to `bottom` are all between the bounds."""
+        tests = [] if self.first is None else [top >= self.first]
+        tests += [] if self.stop is None else [bottom < self.stop]
+        return functools.reduce(operator.and_, tests)
+
+
+class Window(NamedTuple):
+    rows: Ref | Folded
+    real: Real | None = None  # None if all are.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -161,13 +185,28 @@ class Cores(abc.ABC):
     def iota(self, shape: tuple[int, ...], axis: int, layout: Any = None) -> Array:
         return self.cast(lax.broadcasted_iota(jnp.int32, shape, axis), layout)
 
-    def cleared(self, value: Array, real: Any, layout: Any = None) -> Array:
-        """With zeros from row `real` on, so that a NaN in the padding reaches nothing."""
+    def cleared(self, value: Array, real: Real | None, layout: Any = None) -> Array:
+        """With zeros in the rows that are not real."""
         if real is None:
             return value
-        return jnp.where(
-            self.iota(value.shape, 0, layout) < real, value, jnp.zeros((), value.dtype)
-        )
+        if real.flags is None:
+            row = self.iota(value.shape, 0, layout)
+            is_real = real.has(row, row)
+        else:
+            flags = self.load(real.flags, (layout or self.layout).reduce(1))
+            is_real = self.cast(lax.broadcast_in_dim(flags, value.shape, (0,)), layout) != 0
+        return jnp.where(is_real, value, jnp.zeros((), value.dtype))
+
+    def when_in_doubt(self, window: Window) -> Callable[[Callable[[], None]], Any]:
+        """A decorator like `pl.when`, for the work that a window of real rows can skip."""
+        if window.real is None:
+            return lambda _: None
+        return pl.when(~window.real.has(0, window.rows.shape[0] - 1))
+
+    def clear(self, tiles: Sequence[Sequence[Ref]], real: Real | None, layout: Any) -> None:
+        """Zero the rows that are not real in each array's tiles. A thread stores what it loaded."""
+        for tile in itertools.chain(*tiles):
+            tile[...] = self.cleared(self.load(tile, layout, optimized=True), real, layout)
 
     def spread(self, numbers: Array, shape: tuple[int, ...], axis: int = 0) -> Array:
         """A matrix with one of the numbers in each row, or with `axis=1` in each column."""

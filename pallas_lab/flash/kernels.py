@@ -18,7 +18,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_lab.flash.cores import BLOCK, Cores
+from pallas_lab.flash.cores import BLOCK, Cores, Window
 from pallas_lab.flash.masks import Band, finite
 from pallas_scan.compat import Ref
 
@@ -148,7 +148,8 @@ def queries_gradient(cores: Cores, band: Band, refs: Refs, scratch: Any) -> None
 
 def keys_gradient(cores: Cores, band: Band, refs: Refs, scratch: Any) -> None:
     """`dk` and `dv` for a block of keys. Every matrix of scores is transposed here."""
-    k, v = cores.keep(scratch, [band.own(refs[name]) for name in "kv"])
+    # A key that is not real spoils only its own row of each result, and `put` clears that row.
+    k, v = cores.keep(scratch, [Window(band.own(refs[name]).rows) for name in "kv"])
     scale, shape, group = refs["scale"][0], (BLOCK, cores.step), refs["saved"].shape[0]
 
     def for_pieces(chosen: range) -> None:

@@ -13,11 +13,12 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_lab.flash.cores import BLOCK, Cores, Folded, Window
+from pallas_lab.flash.cores import BLOCK, Cores, Folded, Real, Window
 from pallas_scan.compat import Ref
 from pallas_scan.shapes import round_up
 
@@ -77,10 +78,10 @@ def by_position(array: Array, length: int) -> Array:
 def _appearances(own: Array, other: Array) -> tuple[Array, Array, Array]:
     """For each own id: where it first appears among the others, where it ends, and how often."""
     if min(len(own), len(other)) <= _FEW:
-        same, place = own[:, None] == other[None], jnp.arange(len(other))[None]
-        first, stop = jnp.where(same, place, len(other)).min(1), (same * (place + 1)).max(1)
-        return first, stop, same.sum(1)
-    order = jnp.argsort(other, stable=True)
+        same, place = own[:, None] == other[None], jnp.arange(len(other), dtype=jnp.int32)[None]
+        first = jnp.where(same, place, len(other)).min(1)
+        return first, jnp.where(same, place + 1, 0).max(1), same.sum(1, jnp.int32)
+    order = jnp.argsort(other, stable=True).astype(jnp.int32)
     low, high = (jnp.searchsorted(other[order], own, side, method="sort") for side in _SIDES)
     first = jnp.where(low < high, order[low], len(other))
     return first, jnp.where(low < high, order[high - 1] + 1, 0), high - low
@@ -100,29 +101,58 @@ def near(offset: Array) -> Array:
     return jnp.clip(offset, -FARTHEST, FARTHEST)
 
 
-def key_length(mask: Mask, length: Any, offset: Any) -> Any:
-    """Where a sequence's keys end, or None. Past the reach of its last query, a cache is empty."""
-    if offset is None or mask.ahead is None:
-        return length
-    return _tightest(jnp.minimum, length, offset + mask.queries + mask.ahead)
+def _real_queries(mask: Mask, length: Array | None) -> Any:
+    return mask.queries if length is None else jnp.clip(length, 0, mask.queries)
+
+
+def key_span(mask: Mask, numbers: Mapping[str, Array]) -> tuple[Array | None, Any]:
+    """The first key that a real query can reach, and the one after the last. None is no bound.
+
+    `numbers` may hold the "offset", the "query_length" and the "key_length".
+    """
+    offset = near(numbers["offset"]) if "offset" in numbers else None
+    first = None if offset is None or mask.back is None else offset - mask.back
+    if mask.ahead is None:
+        return first, numbers.get("key_length")
+    reach = _real_queries(mask, numbers.get("query_length")) + mask.ahead
+    reach = reach if offset is None else reach + offset
+    if isinstance(reach, int) and reach >= mask.keys:
+        return first, numbers.get("key_length")
+    return first, _tightest(jnp.minimum, numbers.get("key_length"), reach)
 
 
 def keys_in_use(mask: Mask, given: Mapping[str, Array]) -> Array:
-    """(batch or 1, keys), and False at those that are plainly padding."""
-    offset = near(given["offset"]) if "offset" in given else None
-    length = key_length(mask, given.get("key_length"), offset)
-    in_use = jnp.arange(mask.keys)[None] < (mask.keys if length is None else length)
-    if "key_segments" not in given:
-        return in_use
-    ids, wanted = given["key_segments"], given["query_segments"]
-    return in_use & (ids >= wanted.min(1, keepdims=True)) & (ids <= wanted.max(1, keepdims=True))
+    """(batch or 1, keys), and False at those that no real query sees.
+
+    If a segment of queries is in several pieces, a key that only the gaps can reach counts as seen.
+    """
+    key = jnp.arange(mask.keys, dtype=jnp.int32)[None]
+    # For each key, the queries that see it are those from `first` to before `stop`.
+    first, stop = jnp.zeros_like(key), _real_queries(mask, given.get("query_length"))
+    level = key - near(given["offset"]) if "offset" in given else key
+    if mask.ahead is not None:
+        first = jnp.maximum(first, level - mask.ahead)
+    if mask.back is not None:
+        stop = jnp.minimum(stop, level + mask.back + 1)
+    if "key_segments" in given:
+        starts, ends, _ = jax.vmap(_appearances)(given["key_segments"], given["query_segments"])
+        first, stop = jnp.maximum(first, starts), jnp.minimum(stop, ends)
+    return (first < stop) & (key < given.get("key_length", mask.keys))
+
+
+def unbroken_run(flags: Array) -> Array:
+    """For each row: where its True flags start and end, or an empty range if they have a gap."""
+    place = jnp.arange(flags.shape[1], dtype=jnp.int32)[None]
+    first, stop = jnp.where(flags, place, place.size).min(1), jnp.where(flags, place + 1, 0).max(1)
+    return jnp.stack([first, jnp.where(stop - first == flags.sum(1, "int32"), stop, 0)], 1)
 
 
 class Band:
     """Inside a kernel: the part of the mask that meets one program's block.
 
     `refs` may hold this sequence's "offset", and for the "query" and the "key" side its "_length",
-    its "_segments" by slot, and their "_bounds".
+    its "_segments" by slot, and their "_bounds". With segments come "keys_in_use", a flag for each
+    slot, and "keys_run", which is their `unbroken_run`.
     """
 
     def __init__(
@@ -131,17 +161,24 @@ class Band:
         self._cores, self._mask, self._refs, self._block = cores, mask, refs, block
         self._owns, self._length = owns, mask.rows(OTHER[owns])
         self._top = start(block, mask.rows(owns))
-        self._offset = near(refs["offset"][0]) if "offset" in refs else None
-        self._own_end, self._end = self._real_rows(owns), self._real_rows(OTHER[owns])
+        numbers = {n: refs[n][0] for n in ("offset", "query_length", "key_length") if n in refs}
+        self._offset = near(numbers["offset"]) if "offset" in numbers else None
+        first_key, key_stop = key_span(mask, numbers)
+        ends = {"query": self._end_of("query", numbers.get("query_length"))}
+        ends["key"] = self._end_of("key", key_stop)
+        self._own_end, self._end = ends[owns], ends[OTHER[owns]]
+        # For each side, a range of positions that are all real.
+        self._runs = {"query": (None, ends["query"]), "key": (first_key, ends["key"])}
+        if "keys_run" in refs:
+            self._runs["key"] = refs["keys_run"][0], refs["keys_run"][1]
         self._any, self._all = self._ranges()
 
-    def _real_rows(self, side: str) -> Any:
+    def _end_of(self, side: str, length: Any) -> Array | None:
         """The rows without their padding, or None if there is none."""
-        mask, table = self._mask, self._refs.get(f"{side}_length")
-        length = None if table is None else table[0]
+        mask = self._mask
         if side == "query" and length is not None:
-            return mask.fold * jnp.clip(length, 0, mask.queries)
-        if side == "key" and (length := key_length(mask, length, self._offset)) is not None:
+            return mask.fold * _real_queries(mask, length)
+        if length is not None:
             return jnp.clip(length, 0, mask.keys)
         return jnp.int32(mask.real(side)) if mask.real(side) < mask.rows(side) else None
 
@@ -196,17 +233,25 @@ class Band:
         slot, (edge, slid) = self._cores.step * step, _repeats(self._length)
         return jnp.where(slot < edge, slot, slot - slid), jnp.where(slot < edge, 0, edge)
 
-    def own(self, ref: Ref | Folded) -> Window:
-        """This block of an array, and how many of its rows are real. None stands for all."""
-        real = None if self._own_end is None else self._own_end - self._top
-        if isinstance(ref, Folded):
-            return dataclasses.replace(ref, top=self._top), real
-        return ref.at[pl.ds(self._top, BLOCK)], real
+    def _real(self, side: str, top: Array, slots: Callable[[Ref], Ref]) -> Real | None:
+        """For a window that starts at position `top`."""
+        first, stop = (None if bound is None else bound - top for bound in self._runs[side])
+        if side == "key" and "keys_in_use" in self._refs:
+            return Real(first, stop, slots(self._refs["keys_in_use"]))
+        return None if first is None and stop is None else Real(first, stop)
 
-    def other(self, ref: Ref, step: Array) -> tuple[Ref, Any]:
+    def own(self, ref: Ref | Folded) -> Window:
+        """This program's block of an array."""
+        real = self._real(self._owns, self._top, self.own_slots)
+        if isinstance(ref, Folded):
+            return Window(dataclasses.replace(ref, top=self._top), real)
+        return Window(ref.at[pl.ds(self._top, BLOCK)], real)
+
+    def other(self, ref: Ref, step: Array) -> Window:
+        """One step's rows of an array on the other side."""
         left, _ = self._place(step)
-        real = None if self._end is None else self._end - left
-        return ref.at[pl.ds(left, self._cores.step)], real
+        real = self._real(OTHER[self._owns], left, lambda flags: self.other_slots(flags, step))
+        return Window(ref.at[pl.ds(left, self._cores.step)], real)
 
     def own_slots(self, ref: Ref) -> Ref:
         return ref.at[pl.ds(BLOCK * self._block, BLOCK)]
@@ -255,7 +300,7 @@ def log_sum_exp(most: Array, total: Array) -> Array:
 
 def visible(mask: Mask, given: Mapping[str, Array], query: Array) -> Array:
     """Outside a kernel: the keys that one query sees, as booleans of (batch or 1, keys)."""
-    key = jnp.arange(mask.keys)[None]
+    key = jnp.arange(mask.keys, dtype=jnp.int32)[None]
     seen = jnp.ones(key.shape, bool)
     at = query + (near(given["offset"]) if "offset" in given else 0)
     if mask.back is not None:

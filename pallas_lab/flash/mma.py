@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_lab import tensor_cores
-from pallas_lab.flash.cores import BLOCK, Cores, Folded, Window
+from pallas_lab.flash.cores import BLOCK, Cores, Folded, Real, Window
 from pallas_scan.blockspecs import grids
 from pallas_scan.compat import Ref, barrier
 
@@ -98,11 +98,11 @@ class Mma(Cores):
         barrier(interpret=self.interpret)
 
     def _fetch(self, window: Window) -> list[Array]:
-        rows = window[0]
+        rows = window.rows
         layout = self._chunks(BLOCK if isinstance(rows, Folded) else rows.shape[0])
         return [self.load_piece(rows, i, layout) for i in range(self.count)]
 
-    def _fill(self, tiles: Sequence[Ref], values: Sequence[Array], real: Any) -> None:
+    def _fill(self, tiles: Sequence[Ref], values: Sequence[Array], real: Real | None) -> None:
         for tile, value in zip(tiles, values, strict=True):
             tile[...] = self.cleared(value, real, self._chunks(len(value)))
 
@@ -113,14 +113,14 @@ class Mma(Cores):
         def in_registers(window: Window) -> Any:
             held = []
             for value in self._fetch(window):
-                self._fill([passing], [value], window[1])
+                self._fill([passing], [value], window.real)
                 self._barrier()
                 held.append(self.load(passing, left, optimized=True))
                 self._barrier()
             return held.__getitem__
 
         def in_tiles(window: Window, tiles: Sequence[Ref]) -> Any:
-            self._fill(tiles, self._fetch(window), window[1])  # `stream` starts with a barrier.
+            self._fill(tiles, self._fetch(window), window.real)  # `stream` starts with a barrier.
             return lambda i: self.load(tiles[i], left, optimized=True)
 
         def where_it_lies(window: Window) -> Any:
@@ -145,7 +145,8 @@ class Mma(Cores):
         (first, stop), tiles = span, scratch["stream"]
         # With wide heads, the next block has no room in the registers until the scores are gone.
         fetches_early = self.kept * self.width <= _IN_REGISTERS
-        zeros = self.cast(jnp.zeros((self.step, self.piece), self.dtype), self._chunks(self.step))
+        chunks = self._chunks(self.step)
+        zeros = self.cast(jnp.zeros((self.step, self.piece), self.dtype), chunks)
         blank = [[zeros] * self.count] * len(tiles)
 
         def fetch(j: Array) -> Any:
@@ -154,8 +155,10 @@ class Mma(Cores):
         def turn(j: Array, carry: Any) -> Any:
             held, state = carry
             self._barrier()  # Every warp has finished with the tiles.
-            for own_tiles, values, (_, real) in zip(tiles, held, windows(j), strict=True):
-                self._fill(own_tiles, values, real)
+            for own_tiles, values in zip(tiles, held, strict=True):
+                self._fill(own_tiles, values, None)
+            window, *_ = windows(j)  # They are the same rows of their arrays.
+            self.when_in_doubt(window)(lambda: self.clear(tiles, window.real, chunks))
             if fetches_early:
                 held = fetch(j + 1)
             self._barrier()

@@ -19,7 +19,7 @@ from pallas_lab.flash.masks import Band, Mask
 from pallas_lab.flash.mma import Mma
 from pallas_scan.compat import Ref
 from pallas_scan.hardware import AMPERE, device_for, is_traced
-from pallas_scan.reverse_only import explained, not_differentiable, reverse_only
+from pallas_scan.reverse_only import not_differentiable, reverse_only
 from pallas_scan.sharding import equally_varying, unchecked
 
 Arrays = dict[str, Array]
@@ -259,6 +259,5 @@ def attend(
     plan = Plan(cores=cores, interpret=interpret, mask=mask, parts=parts, learns_scale=learns_scale)
     k, v = (rows.padded(array, mask.rows("key"), cores.padded(width)) for array in (k, v))
     named = {"q": rows.padded(q, queries, cores.padded(width)), "k": k, "v": v, "scale": scale}
-    with explained():
-        out, residual = _attention(plan, reverse_only(equally_varying(named, given)), given)
+    out, residual = _attention(plan, reverse_only(equally_varying(named, given)), given)
     return out[..., :width], residual

@@ -17,26 +17,42 @@ from pallas_lab.flash import masks
 _QUERIES_AT_ONCE = 256
 
 
-def _of_query(array: Array, position: Array, heads: int) -> Array:
+def _of_query(array: Array, position: Array | int, heads: int) -> Array:
     """One query's part of a mask or a bias, with its heads in groups as the scores have them."""
     row = jnp.asarray(array)[:, :, position if array.shape[2] > 1 else 0]
     return row.reshape(len(row), heads if row.shape[1] > 1 else 1, -1, row.shape[2])
 
 
+def _keys_in_use(mask: masks.Mask, given: dict[str, Array], heads: int) -> Array | None:
+    """(batch or 1, keys, heads or 1), or None if the shapes show that some query sees each key."""
+    if given.keys() <= {"bias"} and masks.key_span(mask, given) == (None, None):
+        return None
+    if "mask" not in given:
+        return masks.keys_in_use(mask, given)[..., None]
+    if given["mask"].shape[2] == 1:
+        allowed = _of_query(given["mask"], 0, heads).any(2)
+        return (masks.keys_in_use(mask, given)[:, None] & allowed).swapaxes(1, 2)
+
+    def seen_by(query: Array) -> Array:
+        allowed = _of_query(given["mask"], query, heads).any(2)
+        return masks.visible(mask, given, query)[:, None] & allowed
+
+    return jax.vmap(seen_by)(jnp.arange(mask.queries, dtype=jnp.int32)).any(0).swapaxes(1, 2)
+
+
 def attend(
     arrays: tuple[Array, Array, Array], scale: Any, mask: masks.Mask, given: dict[str, Array]
 ) -> tuple[Array, Array]:
-    """The output and the residual, worked out in float32 at least. Padding reaches neither."""
-    dtype, offset = arrays[0].dtype, masks.near(given["offset"]) if "offset" in given else None
-    filled = masks.key_length(mask, given.get("key_length"), offset)
+    """The output and the residual, worked out in float32 at least.
 
-    def real_rows(array: Array, length: Array | None) -> Array:
-        if length is not None:
-            is_real = jnp.arange(array.shape[1])[None] < length
-            array = jnp.where(is_real[..., None, None], array, 0)
-        return array.astype(jnp.promote_types(dtype, jnp.float32))
-
-    q, k, v = map(real_rows, arrays, (given.get("query_length"), filled, filled))
+    Padded queries and unseen keys are replaced by zeros, since a weight of zero times NaN is NaN.
+    """
+    dtype, positions = arrays[0].dtype, jnp.arange(mask.queries, dtype=jnp.int32)
+    q, k, v = (x.astype(jnp.float64 if dtype == jnp.float64 else jnp.float32) for x in arrays)
+    if "query_length" in given:
+        q = jnp.where((positions[None] < given["query_length"])[..., None, None], q, 0)
+    if (in_use := _keys_in_use(mask, given, k.shape[2])) is not None:
+        k, v = (jnp.where(in_use[..., None], x, 0) for x in (k, v))
     (batch, queries, heads, width), groups = q.shape, k.shape[2]
 
     def one_position(row: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -57,7 +73,7 @@ def attend(
         residual = masks.log_sum_exp(most, total).reshape(batch, heads)
         return mixed.reshape(batch, heads, width).astype(dtype), residual
 
-    rows = jnp.arange(queries), q.swapaxes(0, 1)
+    rows = positions, q.swapaxes(0, 1)
     if queries <= _QUERIES_AT_ONCE:
         return jax.vmap(one_position, out_axes=1)(rows)
     out, residual = lax.map(jax.checkpoint(one_position), rows, batch_size=_QUERIES_AT_ONCE)

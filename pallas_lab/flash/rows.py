@@ -52,4 +52,8 @@ def tables(mask: Mask, given: Mapping[str, Array], owns: str) -> dict[str, Array
             found[f"{side}_segments"] = masks.by_slot(ids[side])
         bounds = jax.vmap(masks.segment_bounds)(ids[owns], ids[OTHER[owns]])
         found[f"{owns}_bounds"] = bounds.astype(jnp.int32)
+        in_use = masks.keys_in_use(mask, given)
+        in_use = pad_to(in_use, (len(in_use), mask.rows("key")))
+        found["keys_in_use"] = masks.by_slot(in_use).astype(jnp.int32)
+        found["keys_run"] = masks.unbroken_run(in_use)
     return found

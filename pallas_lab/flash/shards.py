@@ -41,10 +41,7 @@ def on_shards(
         by_head = array.ndim == 4 and array.shape[1] > 1
         return jax.P(batch if len(array) > 1 else None, heads if by_head else None)
 
-    @jax.jit
-    def run(q: Array, k: Array, v: Array, traced: Any, given: Any) -> Any:
-        arrays = (q, repeated(k), repeated(v)) if copies > 1 else (q, k, v)
-        specs = (spec,) * 3, None if traced is None else jax.P(), jax.tree.map(cut, given)
-        return sharding.per_shard(one_shard, (arrays, traced, given), specs, (spec, spec))
-
-    return run(*arrays, scale if is_traced(scale) else None, given)
+    (q, k, v), traced = arrays, scale if is_traced(scale) else None
+    arrays = (q, repeated(k), repeated(v)) if copies > 1 else (q, k, v)
+    specs = (spec,) * 3, None if traced is None else jax.P(), jax.tree.map(cut, given)
+    return sharding.per_shard(one_shard, (arrays, traced, given), specs, (spec, spec))

@@ -63,15 +63,11 @@ class Wgmma(Cores):
     def _wait(self, windows: Sequence[Window], tiles: Any, barrier: Any) -> None:
         """The TMA knows no lengths, so rows that are not real are cleared once they are here."""
         plgpu.barrier_wait(barrier)
-        for (ref, real), own_tiles in zip(windows, tiles, strict=True):
 
-            def clear(real: Any = real, own_tiles: Any = own_tiles) -> None:
-                for tile in own_tiles:
-                    tile[...] = self.cleared(self.load(tile, self.layout, optimized=True), real)
-                plgpu.commit_smem()
-
-            if real is not None:
-                pl.when(real < ref.shape[0])(clear)
+        @self.when_in_doubt(windows[0])  # The windows are the same rows of their arrays.
+        def _() -> None:
+            self.clear(tiles, windows[0].real, self.layout)
+            plgpu.commit_smem()
 
     def keep(self, scratch: Any, windows: Sequence[Window]) -> list[Any]:
         rows, real = windows[0]

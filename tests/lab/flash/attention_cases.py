@@ -46,8 +46,17 @@ CASES = {
         {"mask": HOLES, "segment_ids": np.int32(LEFT_PADDED) - 1},
     ),
     "decoding the widest": ((1, 2, 100, 2, 1, 256), {"local_window_size": 9, "query_offset": [40]}),
+    "a first prefill": ((1, 70, 200, 1, 1, 128), {"is_causal": True}),
+    "a padded chunk": (
+        (2, 20, 130, 2, 1, 32),
+        {"local_window_size": (8, 2), "query_offset": [70, 5], "query_seq_lengths": [10, 0]},
+    ),
+    "a segment that only padding has": (
+        (1, 70, 70, 1, 1, 64),
+        {"segment_ids": [[4] * 20 + [1] * 30 + [2] * 20], "query_seq_lengths": [40]},
+    ),
 }
-EMULATED = [*list(CASES)[:7], "speculative", "left-padded", "a padding mask"]
+EMULATED = [*list(CASES)[:7], "a padded chunk", "speculative", "left-padded", "a padding mask"]
 AT_RUN_TIME = ("query_seq_lengths", "key_value_seq_lengths", "query_offset", "mask", "scale")
 
 
@@ -96,23 +105,27 @@ def truth(options, q, k, v, g, g_residual=None):
     return arrays, (d_scores * scores).sum(), np.linalg.norm(d_scores * scores)
 
 
+def may_hide(options):
+    """The options that let a key hold anything. Segments do if the queries' are in one piece."""
+    ids = options.get("segment_ids", [])
+    rows = ids[0] if isinstance(ids, tuple) else ids
+    is_whole = all(np.count_nonzero(np.diff(row)) < len(set(row)) for row in rows)
+    return {name: value for name, value in options.items() if is_whole or name != "segment_ids"}
+
+
 def check(case, dtype="float16", **how):
-    """Under `jit`, with NaN in the padding and all that may be known only at run time traced."""
+    """Under `jit`, with NaN in padded queries and unseen keys, and all that may be traced traced."""
     (batch, queries, keys, heads, key_heads, width), options = CASES.get(str(case), case)
     rng = np.random.default_rng(0)
     q, g = rng.standard_normal((2, batch, queries, heads, width)).astype(jnp.dtype(dtype))
     k, v = rng.standard_normal((2, batch, keys, key_heads, width)).astype(jnp.dtype(dtype))
     g_residual = 4 * rng.standard_normal(q.shape[:3], np.float32)
     (*expected, residual), d_scale, terms = truth(options, q, k, v, g, g_residual)
-    padding = {"query_seq_lengths": (q, g, g_residual), "key_value_seq_lengths": (k, v)}
-    for name, arrays in padding.items():
-        for sequence, length in enumerate(options.get(name, ())):
-            for array in arrays:
-                array[sequence, length:] = np.nan
+    for sequence, length in enumerate(options.get("query_seq_lengths", ())):
+        q[sequence, length:] = g[sequence, length:] = g_residual[sequence, length:] = np.nan
+    is_unseen = ~seen((batch, queries, keys), may_hide(options)).any((1, 2))
+    k[is_unseen], v[is_unseen] = np.nan, np.where(np.arange(width) % 2, np.nan, np.inf)
     traced = {name: np.array(options[name]) for name in AT_RUN_TIME if name in options}
-    if "query_offset" in options and options.get("is_causal"):  # The cache is empty from there on.
-        for sequence, offset in enumerate(np.broadcast_to(options["query_offset"], batch)):
-            k[sequence, offset + queries :] = v[sequence, offset + queries :] = np.nan
     if (ids := options.get("segment_ids")) is not None:
         traced["segment_ids"] = (
             tuple(map(np.array, ids)) if isinstance(ids, tuple) else np.array(ids)

@@ -89,10 +89,35 @@ def test_xla_takes_a_long_sequence_a_few_queries_at_a_time():
 
 
 @pytest.mark.parametrize("implementation", ["mma", "xla"])
-def test_no_rank_is_promoted(implementation):
-    with jax.numpy_rank_promotion("raise"):
-        for name in ("padded", "packed, under a block", "decoding"):
+@pytest.mark.parametrize("x64", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_no_rank_or_dtype_is_promoted(implementation, x64):
+    with (
+        jax.numpy_rank_promotion("raise"),
+        jax.numpy_dtype_promotion("strict"),
+        jax.enable_x64(x64),
+    ):
+        for name in ("padded", "packed, under a block", "decoding", "a padding mask"):
             attention_cases.check(name, implementation=implementation)
+
+
+@pytest.mark.parametrize("shape", [(2, 4, 9, 30), (4, 1, 30), (9, 1)])
+def test_a_key_that_a_general_mask_hides_may_hold_anything(shape):
+    mask = np.random.default_rng(0).random(shape) < 0.3
+    options = {"mask": mask, "local_window_size": (2, 3), "query_offset": [0, 11]}
+    assert not attention_cases.seen((2, 9, 30), options).any((1, 2)).all()
+    attention_cases.check(((2, 9, 30, 4, 2, 8), options), implementation="xla")
+
+
+@pytest.mark.parametrize(("queries", "how"), [(300, "xla"), (8, "mma")])
+def test_an_eager_call_is_compiled_once(queries, how, caplog):
+    x = jnp.ones((1, queries, 1, 8), "float16")
+    attend = functools.partial(flash.attention, x, x, x, is_causal=True, implementation=how)
+    with jax.log_compiles():
+        attend(query_offset=0)
+        assert "Compiling" in caplog.text
+        caplog.clear()
+        attend(query_offset=1)
+    assert "Compiling" not in caplog.text
 
 
 @pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd])
