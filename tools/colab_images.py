@@ -1,6 +1,7 @@
 """Python environments that start as Colab's runtimes do, on a CPU.
 
-The versions are from github.com/googlecolab/backend-info. CUDA's libraries and libtpu are left out.
+The versions are from the three `pip-freeze` listings of github.com/googlecolab/backend-info, at
+commit 003ff57. CUDA's libraries and libtpu are left out.
 """
 
 from __future__ import annotations
@@ -15,10 +16,11 @@ import tempfile
 from pathlib import Path
 
 COMMON = (
-    "pip==24.1.2 numpy==2.1.3 scipy==1.16.3 matplotlib==3.10.0 pandas==2.2.3 scikit-learn==1.6.1 "
-    "joblib==1.5.3 tqdm==4.67.3 absl-py==1.4.0 cloudpickle==3.1.2 optax==0.2.8 ml_dtypes==0.6.0 "
+    "pip==26.2.2 numpy==2.1.3 scipy==1.16.3 matplotlib==3.10.0 pandas==2.2.3 scikit-learn==1.6.1 "
+    "joblib==1.6.0 tqdm==4.67.3 absl-py==2.0.0 cloudpickle==3.1.2 optax==0.2.8 ml_dtypes==0.6.0 "
     "ipython==7.34.0 ipykernel==6.17.1 ipywidgets==7.7.1 traitlets==5.7.1 jupyter_client==7.4.9 "
-    "nbclient==0.10.4 setuptools==80.10.2 jax==0.11.1 jaxlib==0.11.1"
+    "nbclient==0.10.4 setuptools==80.10.2 jax==0.11.1 jaxlib==0.11.1 huggingface_hub==1.33.0 "
+    "tokenizers==0.23.3 safetensors==0.8.0"
 )
 
 # What Colab's own module does when the reader picks a file in the upload box.
@@ -38,9 +40,9 @@ class Image:
 GPU = Image(
     name="the GPU image",
     packages="mlxtend==0.23.4 jax-cuda13-plugin==0.11.1 nvidia-cuda-nvcc==13.0.88 "
-    "nvidia-nvvm==13.0.88",
+    "nvidia-nvvm==13.0.88 nvidia-cuda-crt==13.4.92 nvidia-cuda-runtime==13.0.96",
 )
-CPU = Image(name="the CPU image")
+CPU = Image(name="the CPU image", packages="mlxtend==0.23.4")
 TPU = Image(name="the TPU image", packages="jax==0.11.2 jaxlib==0.11.2")
 
 

@@ -39,7 +39,9 @@ def _rows(rows: int, vocabulary: int, shift: int = 0) -> tuple[np.ndarray, ...]:
     (logits,), slope = normal((rows, vocabulary)), np.linspace(0, shift, vocabulary, dtype="f4")
     logits[::2] += slope
     logits[1::2] -= slope + shift
-    return logits, vocabulary - 1 - 1237 * np.arange(rows, dtype=np.int32) % vocabulary
+    targets = vocabulary - 1 - 1237 * np.arange(rows, dtype=np.int32) % vocabulary
+    targets[-1] %= 128  # The first row's is in the last piece, and the last row's in the first.
+    return logits, targets
 
 
 def _loss(logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
