@@ -1,41 +1,46 @@
 """Flash attention on the tensor cores, from the T4 on. Lesson 20 explains the idea.
 
-`kernels.py` has the mathematics and `masks.py` what it skips, for the tensor cores of `mma.py` and
-of `wgmma.py` alike. `passes.py` launches them on `rows.py`'s arrays, and `plain.py` is for
-where they cannot run.
+`kernels.py` has the mathematics and `band.py` what it skips, for the tensor cores of `mma.py` and
+of `wgmma.py` alike. `launches.py` runs the kernels on `rows.py`'s arrays, `passes.py` joins them
+into one differentiable function, and `plain.py` is for where they cannot run.
 """
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from pallas_lab.flash import arguments, masks, passes, plain, shards
+from pallas_lab.flash.arrays import Extents, Given
+from pallas_lab.flash.cores import Cores
 from pallas_lab.flash.mma import Mma
 from pallas_lab.flash.wgmma import Wgmma
 from pallas_scan.backends import BACKENDS
 from pallas_scan.compat import jax_is_before
 from pallas_scan.dispatch import warn_once
-from pallas_scan.hardware import AMPERE, DEVICES, Device, device_for, is_traced
+from pallas_scan.hardware import AMPERE, DEVICES, Device, device_for
 from pallas_scan.reverse_only import explained
 
 __all__ = ["attention"]
 
+Integers = ArrayLike | Sequence[int]
 MAX_WIDTH = 256
-_CORES = {"mma": Mma, "wgmma": Wgmma}
+_CORES: dict[str, type[Cores]] = {"mma": Mma, "wgmma": Wgmma}
 _PROGRAMS_PER_CORE = 2  # A core's registers hold two programs of these kernels.
 
 
-def _why_no_kernel(query: Array, given: dict[str, Array]) -> str | None:
-    if "bias" in given:
+def _why_no_kernel(query: Array, given: Given) -> str | None:
+    if given.bias is not None:
         return "the kernels take no bias"
-    if "mask" in given:
-        return f"the kernels take a mask of (batch, 1, 1, keys), and this is {given['mask'].shape}"
+    if given.mask is not None:
+        return f"the kernels take a mask of (batch, 1, 1, keys), and this is {given.mask.shape}"
     if query.dtype not in (jnp.float16, jnp.bfloat16):
         return f"the kernels take float16 or bfloat16, and query is {query.dtype}"
     if query.shape[-1] > MAX_WIDTH:
@@ -43,7 +48,7 @@ def _why_no_kernel(query: Array, given: dict[str, Array]) -> str | None:
     return None
 
 
-def _why_not_native(implementation: str, device: Device, dtype: Any) -> str | None:
+def _why_not_native(implementation: str, device: Device, dtype: np.dtype) -> str | None:
     if device.platform != "cuda":
         return f"the kernels do not run on {device.name}"
     if obstacle := BACKENDS["mosaic_gpu"].refusal(device):
@@ -58,9 +63,9 @@ def _why_not_native(implementation: str, device: Device, dtype: Any) -> str | No
     return BACKENDS["mosaic_gpu"].why_not_native(device, family)
 
 
-def _default(query: Array, band: masks.Mask, device: Device) -> str:
+def _default(query: Array, mask: masks.Mask, device: Device) -> str:
     """`wgmma` on Hopper, except for decoding's few queries, which `mma` pads less."""
-    if not device.has_wgmma or band.is_decoding:
+    if not device.has_wgmma or mask.is_decoding:
         return "mma"
     reason = _why_not_native("wgmma", device, query.dtype)
     if reason and not _why_not_native("mma", device, query.dtype):
@@ -69,11 +74,11 @@ def _default(query: Array, band: masks.Mask, device: Device) -> str:
 
 
 def _choose(
-    implementation: Any,
-    interpret: Any,
+    implementation: str | None,
+    interpret: bool | None,
     query: Array,
-    band: masks.Mask,
-    given: dict[str, Array],
+    mask: masks.Mask,
+    given: Given,
     device: Device,
 ) -> tuple[str, bool]:
     """The implementation that runs, and whether it is interpreted."""
@@ -86,7 +91,7 @@ def _choose(
     if implementation == "xla":
         return "xla", False
     reason, on_a_cpu = _why_no_kernel(query, given), device.kind == "cpu"
-    name = implementation or ("mma" if interpret or reason else _default(query, band, device))
+    name = implementation or ("mma" if interpret or reason else _default(query, mask, device))
     interpreted = interpret or (interpret is None and on_a_cpu and implementation is not None)
     if not interpreted:
         reason = reason or _why_not_native(name, device, query.dtype)
@@ -108,38 +113,40 @@ class _Call(NamedTuple):
     interpret: bool
     programs: int  # How many it takes to fill the card.
     mask: masks.Mask
-    scale: float | None  # None if it is traced.
+    scale: float  # Unless it is traced.
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
 def _attend(
-    call: _Call, arrays: tuple[Array, ...], traced_scale: Array | None, given: dict[str, Array]
+    call: _Call, arrays: Sequence[Array], traced_scale: Array | None, given: Given
 ) -> tuple[Array, Array]:
-    def on_one_device(arrays: Any, scale: Any, given: Any) -> tuple[Array, Array]:
-        if call.implementation == "xla":
-            return plain.attend(arrays, scale, call.mask, given)
-        cores = _CORES[call.implementation]
-        how: Any = {"cores": cores, "interpret": call.interpret, "programs": call.programs}
-        return passes.attend(arrays, scale, call.mask, given, **how)
-
+    attend = functools.partial(plain.attend, mask=call.mask)
+    if call.implementation != "xla":
+        attend = functools.partial(
+            passes.attend,
+            mask=call.mask,
+            cores=_CORES[call.implementation],
+            interpret=call.interpret,
+            programs=call.programs,
+        )
     scale = call.scale if traced_scale is None else traced_scale
-    return shards.on_shards(on_one_device, arrays, scale, given)
+    return shards.on_shards(attend, arrays, scale, given)
 
 
 def attention(
     query: Array,
     key: Array,
     value: Array,
-    bias: Any = None,
-    mask: Any = None,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
     *,
     scale: float | Array | None = None,
     is_causal: bool = False,
     local_window_size: int | tuple[int, int] | None = None,
-    query_seq_lengths: Any = None,
-    key_value_seq_lengths: Any = None,
-    query_offset: Any = None,
-    segment_ids: Any = None,
+    query_seq_lengths: Integers | None = None,
+    key_value_seq_lengths: Integers | None = None,
+    query_offset: Integers | None = None,
+    segment_ids: Integers | Sequence[Integers] | None = None,
     return_residual: bool = False,
     implementation: Literal["mma", "wgmma", "xla"] | None = None,
     interpret: bool | None = None,
@@ -183,34 +190,30 @@ def attention(
     q, k, v = (jnp.asarray(x if has_batch else x[None]) for x in (query, key, value))
     (batch, queries, heads, width), keys = q.shape, k.shape[1]
     scale = arguments.checked_scale(scale, width)
-    band = arguments.checked_band(queries, keys, is_causal, local_window_size)
-    given, real, pair = {}, None, None
-    for table, argument, lengths in (
-        ("query_length", "query_seq_lengths", query_seq_lengths),
-        ("key_length", "key_value_seq_lengths", key_value_seq_lengths),
-    ):
-        if lengths is not None:
-            given[table] = arguments.checked_lengths(argument, lengths, batch, has_batch)
-    if query_offset is not None:
-        given["offset"] = arguments.checked_offset(query_offset, batch)
-    for argument, array in (("bias", bias), ("mask", mask)):
-        if array is not None:
-            given[argument] = arguments.checked_scores(
-                argument, array, (batch, heads, queries, keys)
-            )
-    if mask is not None and given["mask"].shape[1:3] == (1, 1):
-        real = given.pop("mask")[:, 0, 0] & np.ones((batch, keys), bool)
-    if segment_ids is not None:
-        pair = arguments.checked_segments(segment_ids, batch, band, has_batch)
-    if pair or real is not None:
-        given |= arguments.as_segments(pair, real, queries)
+    pattern = arguments.checked_mask(queries, keys, is_causal, local_window_size)
+    extents = Extents(
+        query_length=arguments.checked_lengths(
+            "query_seq_lengths", query_seq_lengths, batch, has_batch
+        ),
+        key_length=arguments.checked_lengths(
+            "key_value_seq_lengths", key_value_seq_lengths, batch, has_batch
+        ),
+        offset=arguments.checked_offset(query_offset, batch),
+    )
+    added = arguments.checked_scores("bias", bias, (batch, heads, queries, keys))
+    allowed = arguments.checked_scores("mask", mask, (batch, heads, queries, keys))
+    real = None
+    if allowed is not None and allowed.shape[1:3] == (1, 1):
+        real, allowed = allowed[:, 0, 0] & np.ones((batch, keys), bool), None
+    ids = arguments.checked_segments(segment_ids, batch, pattern, has_batch)
+    given = Given(extents, arguments.as_segments(ids, real, queries), allowed, added)
 
-    name, interpreted = _choose(implementation, interpret, query, band, given, device)
+    name, interpreted = _choose(implementation, interpret, query, pattern, given, device)
     programs = _PROGRAMS_PER_CORE * (device if device.kind == "gpu" else DEVICES["T4"]).cores
-    fixed_scale, traced_scale = (None, scale) if is_traced(scale) else (scale, None)
+    fixed_scale, traced_scale = (scale, None) if isinstance(scale, float) else (1.0, scale)
     if q.size and k.size:
         with explained():
-            call = _Call(name, bool(interpreted), programs, band, fixed_scale)
+            call = _Call(name, interpreted, programs, pattern, fixed_scale)
             results = _attend(call, (q, k, v), traced_scale, given)
     else:
         nothing = jnp.zeros(q.shape[:3], jnp.float32)

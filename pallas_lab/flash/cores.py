@@ -12,17 +12,44 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.tree_util import register_dataclass
 
 from pallas_lab.tensor_cores import gather, load, store
 from pallas_scan.compat import Ref
 
 BLOCK = 64  # The rows that a program owns: 16 for each of its four warps.
+
+Layout: TypeAlias = Any  # How a value lies across the threads. Its class differs by version of JAX.
+Index: TypeAlias = Array | int
+Tiles: TypeAlias = Sequence[Sequence[Ref]]  # For each array, a tile for each of its pieces.
+Kept: TypeAlias = Callable[[int], Array | Ref]  # From a piece's number to a left operand.
+Inputs = TypeVar("Inputs")
+Outputs = TypeVar("Outputs")
+State = TypeVar("State")
+Weighed = TypeVar("Weighed")
+
+
+@register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Scratch:
+    """A program's shared memory."""
+
+    passing: Ref = None  # One tile, through which a piece goes to change its layout.
+    kept: Tiles = ()  # The program's own blocks, if they are not in registers.
+    stream: Tiles = ()  # The blocks that it steps through.
+    kept_arrived: Ref = None  # The TMA's barriers for those two.
+    arrived: Ref = None
+
+
+# A kernel gets its place in the grid, and then Refs in the structure of its inputs and its outputs.
+Body: TypeAlias = Callable[[list[Array], Inputs, Outputs, Scratch], None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +63,7 @@ class Folded:
     shape: tuple[int, ...]
     fold: int
     group: Array
-    top: Any = 0  # The first row of a block.
+    top: Index = 0  # The first row of a block.
 
     def places(self, row: Array, column: Array) -> Array:
         """Where elements of the block are in `flat`. Rows past the end repeat the last."""
@@ -59,7 +86,7 @@ class Real:
     stop: Array | None = None
     flags: Ref | None = None
 
-    def has(self, top: Any, bottom: Any) -> Any:
+    def has(self, top: Index, bottom: Index) -> Array:
         """Whether the rows from `top` to `bottom` are all between the bounds."""
         tests = [] if self.first is None else [top >= self.first]
         tests += [] if self.stop is None else [bottom < self.stop]
@@ -67,7 +94,7 @@ class Real:
 
 
 class Window(NamedTuple):
-    rows: Ref | Folded
+    rows: Ref  # Or `Folded`.
     real: Real | None = None  # None if all are.
 
 
@@ -78,12 +105,17 @@ class Cores(abc.ABC):
     One that keeps none gets no tiles.
     """
 
-    dtype: Any
+    dtype: np.dtype
     width: int
     kept: int
     crowded: bool  # True if the accumulators of dk and dv leave few registers free.
     interpret: bool
     row_multiple: ClassVar[int] = 1  # What the length of a sequence must be a multiple of.
+
+    @staticmethod
+    @abc.abstractmethod
+    def padded(width: int) -> int:
+        """The nearest width of a head that the kernels take."""
 
     @property
     @abc.abstractmethod
@@ -97,31 +129,33 @@ class Cores(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def layout(self) -> Any:
+    def layout(self) -> Layout:
         """That of an accumulator."""
 
     @abc.abstractmethod
-    def launch(self, body: Callable[..., None], **options: Any) -> Callable[..., Any]:
+    def launch(
+        self, body: Body[Inputs, Outputs], out_type: Outputs, grid: tuple[int, ...], name: str
+    ) -> Callable[[Inputs], Outputs]:
         """As `grids.kernel`. The body's last argument is the scratch memory for these methods."""
 
     @abc.abstractmethod
-    def keep(self, scratch: Any, windows: Sequence[Window]) -> list[Any]:
+    def keep(self, scratch: Scratch, windows: Sequence[Window]) -> list[Kept]:
         """Fetch the program's own blocks, as left operands for `times_transposed`."""
 
     @abc.abstractmethod
     def stream(
         self,
-        scratch: Any,
+        scratch: Scratch,
         span: tuple[Array, Array],
         windows: Callable[[Array], Sequence[Window]],
-        weigh: Callable[..., Any],
-        add: Callable[..., Any],
-        state: Any,
-    ) -> Any:
+        weigh: Callable[[Array, Tiles], Weighed],
+        add: Callable[[Weighed, Tiles, State], State],
+        state: State,
+    ) -> State:
         """Loop over `state = add(weigh(j, tiles), tiles, state)`, and fetch a step ahead."""
 
     @abc.abstractmethod
-    def times_transposed(self, kept: Any, tiles: Sequence[Ref]) -> Array:
+    def times_transposed(self, kept: Kept, tiles: Sequence[Ref]) -> Array:
         """`kept @ tiles.T`, in float32."""
 
     @abc.abstractmethod
@@ -129,10 +163,12 @@ class Cores(abc.ABC):
         """`totals + a @ tiles`. `a` is an accumulator, and does not leave the registers."""
 
     @abc.abstractmethod
-    def _store(self, scratch: Any, ref: Ref, value: Array) -> None:
+    def _store(self, scratch: Scratch, ref: Ref, value: Array) -> None:
         """One piece, by way of shared memory, so that the store is coalesced."""
 
-    def put(self, scratch: Any, window: Window, values: Sequence[Array], first: int = 0) -> None:
+    def put(
+        self, scratch: Scratch, window: Window, values: Sequence[Array], first: int = 0
+    ) -> None:
         """Store pieces from the `first` on, with zeros in the rows that are not real."""
         ref, real = window
         for part, value in zip(self.pieces(ref)[first:], values, strict=False):
@@ -145,7 +181,7 @@ class Cores(abc.ABC):
     def pieces(self, ref: Ref) -> list[Ref]:
         return [ref.at[:, pl.ds(left, self.piece)] for left in range(0, self.width, self.piece)]
 
-    def tiles(self, *shape: int) -> list[Any]:
+    def tiles(self, *shape: int) -> list[Ref]:
         """A swizzled tile in shared memory for each piece."""
         columns = min(self.piece, 64)
         swizzled = plgpu.TilingTransform((8, columns)), plgpu.SwizzleTransform(2 * columns)  # type: ignore[abstract]
@@ -157,10 +193,10 @@ class Cores(abc.ABC):
         """False in an interpreter that knows none."""
         return True
 
-    def cast(self, value: Array, layout: Any = None) -> Array:
+    def cast(self, value: Array, layout: Layout = None) -> Array:
         return plgpu.layout_cast(value, layout or self.layout) if self.has_layouts else value
 
-    def load(self, ref: Ref, layout: Any, *, optimized: bool = False) -> Array:
+    def load(self, ref: Ref, layout: Layout, *, optimized: bool = False) -> Array:
         return load(ref, layout, optimized=optimized) if self.has_layouts else ref[...]
 
     def store(self, ref: Ref, value: Array) -> None:
@@ -169,7 +205,7 @@ class Cores(abc.ABC):
         else:
             ref[...] = value
 
-    def load_piece(self, rows: Ref | Folded, number: int, layout: Any) -> Array:
+    def load_piece(self, rows: Ref | Folded, number: int, layout: Layout) -> Array:
         if not isinstance(rows, Folded):
             return self.load(self.pieces(rows)[number], layout)
         row, column = (self.iota((BLOCK, self.piece), axis, layout) for axis in (0, 1))
@@ -182,10 +218,10 @@ class Cores(abc.ABC):
     def per_row(self, value: float) -> Array:
         return self.cast(jnp.full(BLOCK, value, jnp.float32), self.layout.reduce(1))
 
-    def iota(self, shape: tuple[int, ...], axis: int, layout: Any = None) -> Array:
+    def iota(self, shape: tuple[int, ...], axis: int, layout: Layout = None) -> Array:
         return self.cast(lax.broadcasted_iota(jnp.int32, shape, axis), layout)
 
-    def cleared(self, value: Array, real: Real | None, layout: Any = None) -> Array:
+    def cleared(self, value: Array, real: Real | None, layout: Layout = None) -> Array:
         """With zeros in the rows that are not real."""
         if real is None:
             return value
@@ -197,13 +233,13 @@ class Cores(abc.ABC):
             is_real = self.cast(lax.broadcast_in_dim(flags, value.shape, (0,)), layout) != 0
         return jnp.where(is_real, value, jnp.zeros((), value.dtype))
 
-    def when_in_doubt(self, window: Window) -> Callable[[Callable[[], None]], Any]:
+    def when_in_doubt(self, window: Window) -> Callable[[Callable[[], None]], object]:
         """A decorator like `pl.when`, for the work that a window of real rows can skip."""
         if window.real is None:
             return lambda _: None
         return pl.when(~window.real.has(0, window.rows.shape[0] - 1))
 
-    def clear(self, tiles: Sequence[Sequence[Ref]], real: Real | None, layout: Any) -> None:
+    def clear(self, tiles: Tiles, real: Real | None, layout: Layout) -> None:
         """Zero the rows that are not real in each array's tiles. A thread stores what it loaded."""
         for tile in itertools.chain(*tiles):
             tile[...] = self.cleared(self.load(tile, layout, optimized=True), real, layout)

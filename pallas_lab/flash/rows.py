@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from pallas_lab.flash import masks
-from pallas_lab.flash.masks import OTHER, Mask
+from pallas_lab.flash.arrays import Given, Segments, Tables
+from pallas_lab.flash.masks import Mask, Side
 from pallas_scan.shapes import pad_to
 
 
@@ -41,19 +40,23 @@ def from_slots(mask: Mask, numbers: Array) -> Array:
     return unfolded(mask, by_row[..., None])[..., 0]
 
 
-def tables(mask: Mask, given: Mapping[str, Array], owns: str) -> dict[str, Array]:
+def tables(mask: Mask, given: Given, owns: Side) -> Tables[Array]:
     """What `Band` reads, in a kernel whose programs own a block of queries or one of keys."""
-    found = dict(given)
-    if "key_segments" in given:
-        ids = {"query": jnp.repeat(given["query_segments"], mask.fold, 1)}
-        ids["key"] = given["key_segments"]
-        for side in ids:
-            ids[side] = jnp.pad(ids[side], [(0, 0), (0, mask.rows(side) - mask.real(side))], "edge")
-            found[f"{side}_segments"] = masks.by_slot(ids[side])
-        bounds = jax.vmap(masks.segment_bounds)(ids[owns], ids[OTHER[owns]])
-        found[f"{owns}_bounds"] = bounds.astype(jnp.int32)
-        in_use = masks.keys_in_use(mask, given)
-        in_use = pad_to(in_use, (len(in_use), mask.rows("key")))
-        found["keys_in_use"] = masks.by_slot(in_use).astype(jnp.int32)
-        found["keys_run"] = masks.unbroken_run(in_use)
-    return found
+    if not given.segments:
+        return Tables(given.extents, None)
+
+    def to_the_last_row(ids: Array, side: Side) -> Array:
+        return jnp.pad(ids, [(0, 0), (0, mask.rows(side) - mask.real(side))], "edge")
+
+    queries = to_the_last_row(jnp.repeat(given.segments.query, mask.fold, 1), "query")
+    keys = to_the_last_row(given.segments.key, "key")
+    own, other = (queries, keys) if owns == "query" else (keys, queries)
+    in_use = pad_to(masks.keys_in_use(mask, given), keys.shape)
+    segments = Segments(
+        own_ids=masks.by_slot(own),
+        other_ids=masks.by_slot(other),
+        bounds=jax.vmap(masks.segment_bounds)(own, other).astype(jnp.int32),
+        keys_in_use=masks.by_slot(in_use).astype(jnp.int32),
+        keys_run=masks.unbroken_run(in_use),
+    )
+    return Tables(given.extents, segments)

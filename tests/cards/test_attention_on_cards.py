@@ -8,11 +8,11 @@ import pytest
 
 from pallas_lab import flash
 from pallas_lab.compilers.compiler import compile_for
-from pallas_lab.compilers.emulator.hook import emulate
 from pallas_lab.devices import simulate
 from pallas_lab.diagnosis.analysis.launches import find_calls
 from pallas_scan.hardware import DEVICES
 from tests.cards.building import emulated, on
+from tests.cards.emulating import emulating
 from tests.lab.flash import attention_cases as cases
 
 pytestmark = emulated
@@ -74,7 +74,7 @@ def case(name):
 
 @pytest.mark.parametrize("name", list(map(case, cases.CASES)))
 def test_values_and_gradients_with_no_race_or_bank_conflict(card, name):
-    with emulate(card) as launches:
+    with emulating(card) as launches:
         cases.check(name, "float16" if card == "T4" else "bfloat16")
     assert len(launches) >= 3 and not any(launch.bank_conflicts for launch in launches)
 
@@ -90,7 +90,7 @@ def test_values_and_gradients_with_no_race_or_bank_conflict(card, name):
     ],
 )
 def test_wgmmas_values_and_gradients_with_no_race(card, name):
-    with emulate(card) as launches:
+    with emulating(card) as launches:
         cases.check(name, "float16", implementation="wgmma")
     assert sum(launch.copies_in_flight > 0 for launch in launches) == 3
 
@@ -107,18 +107,17 @@ def test_huge_scores_under_checkpoint_in_64_bit_mode(card):
     def loss(v):
         return jax.checkpoint(flash.attention)(4000 * q, 4000 * k, v).astype(float).sum()
 
-    with emulate(card) as launches, jax.enable_x64(True):
+    with emulating(card) as launches, jax.enable_x64(True):
         dv = np.float32(jax.jit(jax.grad(loss))(v))
     assert launches
     np.testing.assert_allclose(dv.sum(0), 64, rtol=2e-3)
 
 
 def keys_read(card, q, k, **options):
-    """How many rows of keys are fetched. They are the first launch's first or second array."""
-    with emulate(card) as launches:
+    """How many rows of keys are fetched. They are the first launch's second array."""
+    with emulating(card) as launches:
         jax.block_until_ready(flash.attention(q, k, k, **options))
-    number = int(len(q[0]) < 64)  # A few queries come before them.
-    return launches[0].arrays[f"array {number}"].moved / k[0, 0, 0].nbytes
+    return launches[0].arrays["array 1"].moved / k[0, 0, 0].nbytes
 
 
 @every_card
@@ -153,7 +152,7 @@ def test_decoding_reads_the_filled_part_once_for_a_group_and_fills_the_card(card
     ],
 )
 def test_gradients_when_the_values_or_the_keys_share_an_offset(card, dtype, queries):
-    with emulate(card):
+    with emulating(card):
         cases.check_an_offset(dtype, queries)
 
 
