@@ -15,7 +15,6 @@ from jax import lax
 from indrnn_kernels import Config, indrnn, indrnn_scan
 from pallas_lab.bench import selective
 from pallas_lab.compilers.compiler import Compiled
-from pallas_lab.compilers.emulator.hook import emulate
 from pallas_lab.measure.reference import example
 from pallas_scan import fused_scan
 from pallas_scan.hardware import SECTOR, WARP
@@ -26,6 +25,7 @@ from tests.cards.building import (
     kernel_count,
     on,
 )
+from tests.cards.emulating import emulating
 from tests.scan import arithmetic, random_steps, real_scans, steps
 
 _MOST_TRAFFIC = 1.1
@@ -125,7 +125,7 @@ def test_odd_steps_compile(card, seed):
 @pytest.mark.parametrize("seed", [None, 100, 101, 103])
 def test_odd_steps_are_right(card, seed):
     f, args, tolerance = _odd_step(seed)
-    with emulate(card) as launches:
+    with emulating(card) as launches:
         steps.compare(f, fused_scan, *args, tolerance=tolerance)
     assert len(launches) == 2
 
@@ -135,7 +135,7 @@ def test_odd_steps_are_right(card, seed):
 @RECURRENCES
 def test_values_and_traffic(card, name):
     f, args = steps.recurrences(1000, 1000)[name]
-    with emulate(card) as launches:
+    with emulating(card) as launches:
         steps.assert_alike(f(fused_scan, *args), f(lax.scan, *args))
         steps.compare(f, fused_scan, *args)
     for launch, sequences in zip(launches, _SEQUENCES[name], strict=True):
@@ -146,7 +146,7 @@ def test_values_and_traffic(card, name):
 @for_each_gpu
 def test_arithmetic_on_special_values(card):
     problems = [arithmetic.problem(dtype) for dtype in arithmetic.TABLE]
-    with emulate(card) as launches:
+    with emulating(card) as launches:
         for problem in problems:
             arithmetic.check(fused_scan, *problem, backend="mosaic_gpu")
     assert len(launches) == len(problems)
@@ -156,7 +156,7 @@ def test_arithmetic_on_special_values(card):
 @for_each_gpu
 def test_hard_steps(card):
     """Each is a kernel forward. Some have a rule that leaves their gradient to `lax.scan`."""
-    with emulate(card) as launches, warnings.catch_warnings():
+    with emulating(card) as launches, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*not just the sum")
         for seed in _HARD_SEEDS:
             f, args = random_steps.hard_scan(seed)
@@ -176,7 +176,7 @@ def test_a_well_known_scan_is_two_kernels(card, name):
 @REAL_SCANS
 def test_a_well_known_scan_is_right(card, name):
     f, args = real_scans.CASES[name](steps=11, lanes=200)
-    with emulate(card) as launches:
+    with emulating(card) as launches:
         steps.compare(f, fused_scan, *args)
     assert len(launches) == 2
 
@@ -184,7 +184,7 @@ def test_a_well_known_scan_is_right(card, name):
 @emulated
 @for_each_gpu
 def test_mambas_traffic(card):
-    with emulate(card) as launches:
+    with emulating(card) as launches:
         args, truth = selective.example(256, 256)
         steps.assert_alike(selective.in_order(fused_scan, *args[:-1]), truth[0])
     # Each warp also reads a sector for each of the 32 numbers that all channels share at a step.
@@ -215,7 +215,7 @@ def test_every_activation_compiles(card):
 @on("", full="T4 L4 A100 H100 RTX_5090")
 def test_every_activation_is_right(card):
     args, references = example((2, 3, 128)), _activations(indrnn_scan)
-    with emulate(card) as launches:
+    with emulating(card) as launches:
         for name, f in _activations(_SHORT_LOOP).items():
             steps.assert_alike(jax.jit(f)(*args), jax.jit(references[name])(*args))
     assert len(launches) == 2 * len(references)

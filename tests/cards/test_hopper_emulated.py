@@ -14,8 +14,8 @@ from jax.experimental.pallas.ops.gpu import attention_mgpu, hopper_matmul_mgpu, 
 
 import pallas_lab as lab
 from pallas_lab.compilers import jobs
-from pallas_lab.compilers.emulator.hook import emulate
 from tests.cards.building import emulated, on
+from tests.cards.emulating import emulating
 
 pytestmark = [emulated, on("H100")]
 
@@ -27,7 +27,7 @@ def half(*shape):
 
 
 def agrees(card, f, reference, *args):
-    with emulate(card):
+    with emulating(card):
         result = jax.device_get(jax.jit(f)(*args))
     wide = [np.float32(a) if a.dtype == "float16" else a for a in args]
     for got, want in zip(jax.tree.leaves(result), jax.tree.leaves(reference(*wide)), strict=True):

@@ -11,13 +11,13 @@ import numpy as np
 
 from indrnn_kernels import indrnn, indrnn_pallas, indrnn_parallel
 from pallas_lab.compilers.emulator import Launch
-from pallas_lab.compilers.emulator.hook import emulate
 from pallas_lab.measure.reference import example, gradient_example, indrnn_reference
 from pallas_lab.measure.timing import verify
 from tests.cards.building import (
     emulated,
     on,
 )
+from tests.cards.emulating import emulating
 from tests.course.manual import examples
 from tools import ROOT
 
@@ -44,7 +44,7 @@ def _require_launched(launches: list[Launch], *names: str) -> None:
 @on("T4 L4 A100 H100", full="H200 A10G")
 def test_1000_by_1000_forward_and_with_gradients(card):
     (x, whh, _), (states, _, _) = gradient_example((1, 1000, 1000))
-    with emulate(card) as launches:
+    with emulating(card) as launches:
         verify("indrnn", indrnn(x[0], whh), states[0])
         _both_passes(indrnn, x.shape)
     names = ["indrnn_mosaic_gpu", "indrnn_mosaic_gpu", "indrnn_backward_mosaic_gpu"]
@@ -53,7 +53,7 @@ def test_1000_by_1000_forward_and_with_gradients(card):
 
 @on("T4 A100 H100", full="L4 A10G")
 def test_traffic_ragged_shapes_and_nan(card):
-    with emulate(card) as launches:
+    with emulating(card) as launches:
         x, whh = example((2, 40, 256))
         verify("Aligned rows", indrnn(x, whh), indrnn_reference(x, whh))
         sectors, least = launches[0].sectors, 2 * x.nbytes // 32
@@ -77,7 +77,7 @@ def test_traffic_ragged_shapes_and_nan(card):
 
 @on("T4", full="L4 A100 H100")
 def test_parallel_in_time(card):
-    with emulate(card) as launches:
+    with emulating(card) as launches:
         _both_passes(indrnn_parallel, (2, 53, 130))
     passes = ("summarise", "combine", "backward")
     _require_launched(launches, *(f"indrnn_{name}_mosaic_gpu" for name in passes))
@@ -86,7 +86,7 @@ def test_parallel_in_time(card):
 @on("T4", full="L4 A100 H100 A10G RTX_5090")
 def test_first_kernel(card):
     x, whh = example((37, 202))
-    with emulate(card) as launches:
+    with emulating(card) as launches:
         for width in (1, 4, 128):
             states = indrnn_pallas(x, whh, block_shape=(len(x), width))
             verify(f"Width {width}", states, indrnn_reference(x, whh))
@@ -98,6 +98,6 @@ def test_first_kernel(card):
 def test_the_file_without_the_lab(card):
     (source,), scope = examples(ROOT / "docs/without_the_lab.md"), {"__name__": "pasted"}
     exec(source, scope)
-    with emulate(card) as launches:
+    with emulating(card) as launches:
         scope["test_against_lax_scan"]()
     assert len(launches) == 2

@@ -13,13 +13,14 @@ from jax.experimental import pallas as pl
 import pallas_lab as lab
 from pallas_lab.compilers import jobs
 from pallas_lab.compilers.emulator import machine
-from pallas_lab.compilers.emulator.hook import Emulation, emulate, playing
+from pallas_lab.compilers.emulator.hook import Emulation, playing
 from pallas_lab.flash import trial_cases as flash_cases
 from pallas_lab.measure.reference import example
 from pallas_scan import trial_cases
 from pallas_scan.blockspecs import grids
 from pallas_scan.compat import Ref, pallas_module
 from tests.cards.building import emulated, on
+from tests.cards.emulating import emulating
 from tests.scan import bodies
 
 pytestmark = emulated
@@ -28,7 +29,7 @@ pytestmark = emulated
 @on("T4", full="L4 A100 H100")
 def test_a_body_that_needs_a_rewrite_is_native_and_right(card):
     cases = [bodies.launch(name) for name in bodies.BODIES]
-    with emulate(card) as launches:
+    with emulating(card) as launches:
         for f, expected in cases:
             bodies.check(f(bodies.X), expected)
     assert len(launches) == len(cases), f"Only {len(launches)} bodies ran natively"
@@ -52,7 +53,7 @@ def _through_a_pipeline(x: np.ndarray) -> jax.Array:
 @on("A100")
 def test_jaxs_strided_copy_comes_out_wrong(card):
     """Before Hopper, JAX copies a strided tile as if it were contiguous, and it compiles."""
-    with emulate(card):
+    with emulating(card):
         contiguous, _ = example((32, 128))
         np.testing.assert_array_equal(_through_a_pipeline(contiguous), contiguous)
         strided, _ = example((32, 256))
@@ -67,14 +68,14 @@ def test_jaxs_strided_copy_comes_out_wrong(card):
     [(trial_cases.launches, 1), (trial_cases.scans, 8), (flash_cases.mma_attention_kernels, 5)],
 )
 def test_each_trial_passes_on_a_card_that_works(card, case, count):
-    with emulate(card) as launches:
+    with emulating(card) as launches:
         case()
     assert len(launches) == count
 
 
 @on("H100")
 def test_the_trial_of_wgmma_passes_on_a_card_that_works(card):
-    with emulate(card) as launches:
+    with emulating(card) as launches:
         flash_cases.wgmma_attention_kernels()
     assert sum(launch.copies_in_flight > 0 for launch in launches) == 4
 
@@ -96,7 +97,7 @@ def test_an_index_means_what_it_does_in_numpy(card, dtype, index):
         out_ref[...] = jnp.full(128, table_ref[1, index_ref[0]])
 
     table = np.arange(2**17, dtype="float32").reshape(2, -1)
-    with emulate(card) as launches:
+    with emulating(card) as launches:
         found = np.asarray(lab.pallas_call(look_up, ROW)(table, np.array([index], dtype)))
     assert launches and found[0] == table[1, index]
 
@@ -107,7 +108,7 @@ def test_an_index_map_means_what_it_does_in_the_interpreter(card, block):
     x, _ = example((2, 256 * 128))
     blocks = pl.BlockSpec((None, 128), lambda i: (1, block(i)))
     f = lab.pallas_call(copy, ROWS, grid=(4,), in_specs=[blocks], out_specs=EACH_ROW)
-    with emulate(card) as launches:
+    with emulating(card) as launches:
         found = np.asarray(f(x))
     rows = [int(block(np.int32(i))) for i in range(4)]
     assert launches and (found == x[1].reshape(256, 128)[rows]).all()
@@ -131,7 +132,7 @@ def test_a_grid_past_the_limit_is_launched_as_one_axis(card, monkeypatch, grid, 
     monkeypatch.setattr(machine, "GRID_LIMITS", (1000, 4, 4))
     x = np.arange(batch * 128, dtype="float32").reshape(batch, 128)
     expected = np.asarray(jax.vmap(numbering(grid))(x))
-    with emulate(card) as launches:
+    with emulating(card) as launches:
         np.testing.assert_array_equal(jax.vmap(numbering(grid))(x), expected)
     assert len(launches) == 1
 
@@ -178,7 +179,7 @@ def test_a_race_is_found_and_never_called_sound(card, kernel, shape, grid, parti
     out, (x, _) = jax.ShapeDtypeStruct(shape, "float32"), example((5, 128))
     f = lab.pallas_call(kernel, out, grid=(grid,), compiler_params=params)
     assert verdict in [finding.kind for finding in lab.diagnose(f, x, target=card)]
-    with emulate(card), lab.expect_error(Exception, f"Fault: .*{parties}"):
+    with emulating(card), lab.expect_error(Exception, f"Fault: .*{parties}"):
         np.asarray(f(x))
 
 

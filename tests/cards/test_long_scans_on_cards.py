@@ -10,11 +10,11 @@ import pytest
 from jax import lax
 
 from pallas_lab.bench import gated, selective
-from pallas_lab.compilers.emulator.hook import emulate
 from pallas_lab.diagnosis.analysis.launches import find_calls
 from pallas_scan import Config, fused_scan
 from pallas_scan.hardware import DEVICES, standing_in
 from tests.cards.building import build, emulated, on
+from tests.cards.emulating import emulating
 from tests.scan import real_scans, steps
 
 mamba = functools.partial(selective.in_order, fused_scan)
@@ -92,7 +92,7 @@ def test_a_long_narrow_scan_has_a_program_for_every_core(card, f, shapes):
 def test_mamba_is_right_on_ragged_shapes(card, length, chunks):
     args, truth = selective.example(length, 200)
     scan = functools.partial(fused_scan, config=Config(chunks=chunks))
-    with emulate(card) as launches:
+    with emulating(card) as launches:
         found = jax.jit(both_passes(functools.partial(selective.in_order, scan)))(*args)
         steps.assert_alike(found, truth)
     assert not any(launch.bank_conflicts for launch in launches)
@@ -105,7 +105,7 @@ def test_mamba_is_right_on_ragged_shapes(card, length, chunks):
 )
 def test_a_linear_scan_is_right_in_chunks(card, name):
     f, args = real_scans.CASES[name](steps=16, lanes=200)
-    with emulate(card) as launches:
+    with emulating(card) as launches:
         steps.compare(f, functools.partial(fused_scan, config=Config(chunks=2)), *args)
     assert sum("join" in launch.name for launch in launches) == 2
 
@@ -117,7 +117,7 @@ def test_a_steep_recurrence_takes_its_steps_in_turn(card):
         return scan(lambda h, x: (2 * h - x,) * 2, x[0], x)
 
     x = jnp.ones((4096, 128))
-    with emulate(card) as launches:
+    with emulating(card) as launches:
         jax.tree.map(np.testing.assert_array_equal, f(fused_scan, x), f(lax.scan, x))
     assert ["in_turn" in launch.name for launch in launches] == [False, True, False]
 

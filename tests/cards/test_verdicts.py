@@ -12,7 +12,6 @@ import pytest
 
 from pallas_lab import diagnose
 from pallas_lab.compilers.compiler import compile_for
-from pallas_lab.compilers.emulator.hook import emulate
 from pallas_lab.diagnosis.mistakes import summary
 from pallas_lab.show import display
 from pallas_scan.hardware import AMPERE, DEVICES, HOPPER
@@ -21,6 +20,7 @@ from tests.cards.building import (
     has_compiler,
     on,
 )
+from tests.cards.emulating import emulating
 from tests.lab.diagnosis import random_kernels
 from tests.lab.diagnosis.gallery import GALLERY, TPU_LIMITS
 from tests.lab.diagnosis.gallery_mosaic import MOSAIC_GALLERY
@@ -71,7 +71,7 @@ def test_diagnose_refuses_what_a_tpus_compiler_does(card):
 def test_diagnose_refuses_what_goes_wrong_on_a_card(card):
     """Before Hopper the emulator runs each kernel too, since a copy can compile and be wrong."""
     capability = DEVICES[card].capability
-    with emulate(card) if capability < HOPPER else contextlib.nullcontext():
+    with emulating(card) if capability < HOPPER else contextlib.nullcontext():
         for name, (f, args, failing) in MOSAIC_GALLERY.items():
             if capability < _FATAL_BEFORE.get(name.split()[0], ()):
                 continue
@@ -89,6 +89,6 @@ def test_diagnose_refuses_what_goes_wrong_on_a_card(card):
 @pytest.mark.parametrize("seed", range(random_kernels.seeds(random_kernels.gpu_sum)))
 def test_diagnose_agrees_with_the_emulator_on_mutations(card, seed):
     case, choices = random_kernels.draw(random_kernels.gpu_sum, seed)
-    with emulate(card):
+    with emulating(card):
         fault = _fault(case.launch(False), case.x, case.expected)
     random_kernels.judge(case, choices, fault, card)

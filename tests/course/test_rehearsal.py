@@ -9,8 +9,9 @@ import pytest
 from jax.experimental import pallas as pl
 
 import pallas_lab as lab
-from pallas_lab.compilers.emulator.hook import emulate, playing
+from pallas_lab.compilers.emulator.hook import playing
 from tests.cards import rehearsal, stand_in
+from tests.cards.emulating import emulating
 
 OPENING = """
 import jax, numpy as np, pallas_lab as lab
@@ -121,5 +122,5 @@ def test_a_mosaic_gpu_kernel_that_is_too_long_to_emulate_gets_the_quick_interpre
 
 @pytest.mark.once
 def test_only_a_gpu_is_emulated():
-    with pytest.raises(ValueError, match="got 'v5e'"), emulate("v5e"):
+    with pytest.raises(ValueError, match="got 'v5e'"), emulating("v5e"):
         pass

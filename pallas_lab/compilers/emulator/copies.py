@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -34,6 +35,16 @@ def _pieces(tensor: TensorMap, corners: np.ndarray) -> tuple[np.ndarray, np.ndar
     index = corners[:, None] + steps.T
     address = address_of(tensor.buffer) + tensor.offset + index @ tensor.strides * tensor.itemsize
     return address, ((index >= 0) & (index < tensor.sizes)).all(2)
+
+
+class _Alike(NamedTuple):
+    """Those of one instruction's copies that have the same shape, cut into pieces."""
+
+    own: np.ndarray  # Which of the active threads ask for them.
+    address: np.ndarray  # In global memory, of each piece of each copy.
+    inside: np.ndarray  # Whether that piece is inside its array.
+    piece: int  # In bytes.
+    swizzle: int = 0
 
 
 class Copies:
@@ -83,37 +94,44 @@ class Copies:
             data[inside] = self._memory.load(party[inside], address[inside], size)
         return data
 
+    def _boxes(self, maps: np.ndarray, corner: Sequence[str]) -> Iterator[_Alike]:
+        """Copies through a tensor map. The corner's axes are given from the last to the first."""
+        axes = [self._threads.read(x).astype("u4").view("i4") for x in corner[::-1]]
+        corners, numbers = np.stack(axes, 1), (maps - MAPS) // MAP_BYTES
+        for number in np.unique(numbers):
+            own, tensor = numbers == number, self._maps[number]
+            yield _Alike(own, *_pieces(tensor, corners[own]), piece_of(tensor), tensor.swizzle)
+
+    def _runs(self, starts: np.ndarray, count: str) -> Iterator[_Alike]:
+        """Copies of so many bytes in a row."""
+        lengths = self._threads.read(count).astype("i8")
+        for length in np.unique(lengths):
+            own = lengths == length
+            address = starts[own, None] + np.arange(0, length, _PIECE)
+            yield _Alike(own, address, np.ones(address.shape, bool), _PIECE)
+
     def _by_the_tma(self, instruction: Instruction) -> None:
         threads, modifiers, operands = self._threads, instruction.modifiers, instruction.operands
         if "global" not in modifiers or re.search("im2col|gather|scatter", instruction.text):
             raise Unsupported("this form of the TMA")
         fetches = modifiers.index("shared") < modifiers.index("global")
-        pointer, *corner = re.sub(r"[\[\]{}]", "", operands[fetches]).split(",")
-        tiles, far = addresses(threads, operands[not fetches]) % 2**32, addresses(threads, pointer)
+        destination, source = operands[:2]
+        in_shared, in_global = (destination, source) if fetches else (source, destination)
+        pointer, *corner = re.sub(r"[\[\]{}]", "", in_global).split(",")
+        tiles, far = addresses(threads, in_shared) % 2**32, addresses(threads, pointer)
         barrier = self._barriers.find(operands[2 if corner else 3]) if fetches else None
         party = self._clocks.party(Engine.TMA_READ)
         if barrier is not None:
             party = self._clocks.party(Engine.TMA_IN, self._barriers.agent(barrier))
         self._started[party.program, party.agent] = self._clocks.now
-        if corner:  # Its axes are given from the last to the first.
-            corners = np.stack([threads.read(x).astype("u4").view("i4") for x in corner[::-1]], 1)
-            kinds = (far - MAPS) // MAP_BYTES
-        else:  # So many bytes in a row.
-            kinds = threads.read(operands[2]).astype("i8")
         sizes = np.zeros(len(tiles), "i8")
-        for kind in np.unique(kinds):
-            own = kinds == kind
-            if corner:
-                tensor = self._maps[kind]
-                (address, inside), piece = _pieces(tensor, corners[own]), piece_of(tensor)
-            else:
-                address, piece = far[own, None] + np.arange(0, kind, _PIECE), _PIECE
-                inside = np.ones(address.shape, bool)
+        groups = self._boxes(far, corner) if corner else self._runs(far, operands[2])
+        for own, address, inside, piece, swizzle in groups:
             sizes[own] = address.shape[1] * piece
             near = tiles[own, None] + piece * np.arange(address.shape[1])
             span, array = range(near[0, 0], near[0, -1] + piece), self._memory.name(address[0, 0])
             self._shared.names.setdefault(span, f"a tile of {array}")
-            near = swizzled(near, tensor.swizzle if corner else 0)
+            near = swizzled(near, swizzle)
             each = party[np.flatnonzero(own).repeat(address.shape[1])]
             self._move(each, near.ravel(), address.ravel(), inside.ravel(), piece)
         if barrier is not None:

@@ -25,7 +25,7 @@ from pallas_lab.compilers.emulator.machine import check_limits, execute
 from pallas_lab.compilers.emulator.memory import unwritten
 from pallas_lab.devices import simulate
 from pallas_scan.compat import teach_interpreters
-from pallas_scan.hardware import DEVICES, GPUS
+from pallas_scan.hardware import DEVICES
 
 Runner = Callable[..., Sequence[Any]]  # From a launch's inputs to its outputs.
 _LAUNCHES = (pallas_call.pallas_call_p, mpmd.mpmd_map_p)
@@ -158,27 +158,3 @@ def playing(target: str, prepare: Callable[[Call], Runner]) -> Iterator[None]:
             yield
         finally:
             jax.clear_caches()
-
-
-@contextlib.contextmanager
-def emulate(target: str) -> Iterator[list[Launch]]:
-    """Choose as on a GPU, and execute each native kernel's PTX. The list gains every launch.
-
-    A `Fault` or an `Unsupported` at run time reaches the caller inside an error of JAX's.
-    """
-    if target not in GPUS:
-        raise ValueError(f"target must be one of {GPUS}, got {target!r}.")
-    launches: list[Launch] = []
-
-    def prepare(call: Call) -> Runner:
-        emulation = Emulation(target, call)
-
-        def run(*inputs: Any) -> list[np.ndarray]:
-            outputs, launch = emulation.run(*inputs)
-            launches.append(launch)
-            return outputs
-
-        return run
-
-    with playing(target, prepare):
-        yield launches

@@ -8,6 +8,7 @@ with another. The one exception is stores of the same value, as where a last blo
 from __future__ import annotations
 
 import dataclasses
+import enum
 
 import numpy as np
 
@@ -25,6 +26,19 @@ _WAITS = {
     Engine.TMA_WRITE: "It takes a `wait_smem_to_gmem` without `wait_read_only`.",
 }
 _LATE = "uses {} before the wait for the copy that is filling it"
+
+
+class _Access(enum.Enum):
+    """A load or a store, with the words for it in a message."""
+
+    LOAD = "loads from", "loads from", "loaded", "reading"
+    STORE = "overwrites in", "overwrites", "stored", "writing"
+
+    def __init__(self, does_in: str, does: str, did: str, doing: str) -> None:
+        self.does_in, self.does, self.did, self.doing = does_in, does, did, doing
+
+
+_LOAD, _STORE = _Access.LOAD, _Access.STORE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,16 +77,17 @@ class _BetweenPrograms:
         self._loads, self._stores = _Programs(cells), _Programs(cells)
         self._values_differ = np.zeros(cells, bool)
 
-    def _race(self, party: Party, others: np.ndarray, does: str, did: str) -> Race | None:
+    def _race(self, party: Party, others: np.ndarray, now: _Access, before: _Access) -> Race | None:
         if not others.any():
             return None
         access = int(others.any(1).argmax())
         ours, theirs = self._name(party.program[access]), self._name(others[access].max() - 1)
-        return Race(access, f"Programs run in no order, and {ours} {does} {{}} what {theirs} {did}")
+        what = f"{ours} {now.does_in} {{}} what {theirs} {before.did}"
+        return Race(access, f"Programs run in no order, and {what}")
 
     def load(self, party: Party, cells: np.ndarray) -> Race | None:
         self._loads.note(cells, party.program)
-        return self._race(party, self._stores.other(cells, party.program), "loads from", "stored")
+        return self._race(party, self._stores.other(cells, party.program), _LOAD, _STORE)
 
     def store(
         self, party: Party, cells: np.ndarray, changes: np.ndarray, clashes: np.ndarray
@@ -82,8 +97,8 @@ class _BetweenPrograms:
         self._stores.note(cells, party.program)
         loaders = self._loads.other(cells, party.program)
         storers = self._stores.other(cells, party.program) * self._values_differ[cells]
-        return self._race(party, loaders, "overwrites in", "loaded") or self._race(
-            party, storers, "overwrites in", "stored"
+        return self._race(party, loaders, _STORE, _LOAD) or self._race(
+            party, storers, _STORE, _STORE
         )
 
 
@@ -138,7 +153,7 @@ class _WithinAProgram:
         other = f"The other access is at {self._clocks.history[earlier.time - 1].place}."
         return Race(earlier.access, f"In {program}, {what}", f"{other} {advice}".strip())
 
-    def _describe(self, party: Party, earlier: _Earlier, does: str, did: str) -> Race:
+    def _describe(self, party: Party, earlier: _Earlier, now: _Access, before: _Access) -> Race:
         clocks, warps = self._clocks, self._clocks.threads.warps
         engine, warp = clocks.engines[earlier.agent], int(party.warp[earlier.access])
         pair, size = (warp % warps, earlier.agent % warps), WARPGROUP // WARP
@@ -151,25 +166,25 @@ class _WithinAProgram:
         ours, first = _MACHINES.get(party.engine, ours), warp - warp % warps
         was_awaited = clocks.known[first + pair[1], earlier.agent] >= earlier.time
         if engine is Engine.TMA_IN or (engine is Engine.COPY and not was_awaited):
-            if did == "stored":
+            if before is _STORE:
                 return self._race(party, earlier, f"{ours} {_LATE}")
             theirs = "the TMA"
-        if party.engine is Engine.TMA_IN and does == "overwrites in" and did == "loaded":
+        if party.engine is Engine.TMA_IN and (now, before) == (_STORE, _LOAD):
             reader = f"{_MACHINES[engine]} of {theirs}" if engine in _MACHINES else theirs
             what = f"the TMA refills {{}} too soon, while {reader} may still be reading it"
             wait = "" if was_awaited else _WAITS[engine]
             return self._race(party, earlier, what, wait or "The refill must wait for its readers.")
         if engine in _WAITS and not was_awaited:
-            doing = "reading" if did == "loaded" else "writing"
-            what = f"{ours} {does} {{}} too soon, while {_MACHINES[engine]} may still be {doing} it"
-            return self._race(party, earlier, what.replace(" in {}", " {}"), _WAITS[engine])
-        what = f"{ours} {does} {{}} what {theirs} {did}, with no barrier between"
+            busy = f"{_MACHINES[engine]} may still be {before.doing} it"
+            what = f"{ours} {now.does} {{}} too soon, while {busy}"
+            return self._race(party, earlier, what, _WAITS[engine])
+        what = f"{ours} {now.does_in} {{}} what {theirs} {before.did}, with no barrier between"
         return self._race(party, earlier, what)
 
     def load(self, party: Party, cells: np.ndarray) -> Race | None:
         clocks, stores = self._clocks, self._stores.at(cells)
         if earlier := self._unordered(party, stores):
-            return self._describe(party, earlier, "loads from", "stored")
+            return self._describe(party, earlier, _LOAD, _STORE)
         if self._is_shared and party.engine.needs_a_fence:
             by_threads = {a: when for a, when in stores.items() if a < clocks.threads.warps}
             if earlier := self._unordered(party, by_threads, clocks.engines.index(Engine.FENCED)):
@@ -185,12 +200,12 @@ class _WithinAProgram:
             if party.engine is Engine.TMA_IN and self._is_shared and not was_filled:
                 reader = _MACHINES.get(self._clocks.engines[earlier.agent], "a warp")
                 return self._race(party, earlier, f"{reader} {_LATE}")
-            return self._describe(party, earlier, "overwrites in", "loaded")
+            return self._describe(party, earlier, _STORE, _LOAD)
         for agent, when in stores.items():
             if (is_replaced := changes & (when > 0)).any():
                 self._replaced.of(agent)[cells[is_replaced]] = when[is_replaced]
         if earlier := self._unordered(party, self._replaced.at(cells)):
-            return self._describe(party, earlier, "overwrites in", "stored")
+            return self._describe(party, earlier, _STORE, _STORE)
         self._stores.note(party, cells, self._clocks.now)
         return None
 
