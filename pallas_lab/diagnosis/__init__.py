@@ -12,7 +12,7 @@ from pallas_lab.diagnosis import divisions, flow, gpu, memory, mistakes, tpu
 from pallas_lab.diagnosis.analysis.footprint import follow
 from pallas_lab.diagnosis.analysis.launches import CannotTell, check_function, describe, trace
 from pallas_lab.diagnosis.analysis.tracing import route_of
-from pallas_lab.diagnosis.findings import Finding, Findings, unanalysed, without_repeats
+from pallas_lab.diagnosis.findings import Cause, Finding, Findings, unanalysed, without_repeats
 from pallas_scan import jaxprs
 from pallas_scan.compat import UnknownJax, reading_jax
 from pallas_scan.hardware import DEVICES, Device
@@ -84,9 +84,10 @@ def diagnose(f: Callable[..., Any], *args: Any, target: str = "gpu") -> Findings
     except Exception as error:
         if mistakes.asks_the_device(error):
             return Findings([unanalysed("the function", "it asks the real device")], title)
-        return Findings(
-            [Finding("unsupported", mistakes.as_a_body(f) or mistakes.explain(error, f))], title
-        )
+        is_a_float = divisions.is_about_a_float(mistakes.complaint(error))
+        message = mistakes.as_a_body(f) or mistakes.explain(error, f)
+        cause = Cause.FLOAT_FOR_INTEGER if is_a_float else None
+        return Findings([Finding("unsupported", message, cause)], title)
     if not launches:
         return Findings([unanalysed("the function", "it launches no Pallas kernel")], title)
     findings = []
@@ -94,7 +95,8 @@ def diagnose(f: Callable[..., Any], *args: Any, target: str = "gpu") -> Findings
         which = f"Kernel {number} of {len(launches)}: " if len(launches) > 1 else ""
         found = _examine(launch, device)
         advice = {"unanalysed": _TRY_EMULATING} if _can_be_emulated(launch[0], device) else {}
-        findings += [Finding(x.kind, which + x.message + advice.get(x.kind, "")) for x in found]
+        findings += [x.reworded(which + x.message + advice.get(x.kind, "")) for x in found]
     if division := divisions.blame(" ".join(x.message for x in findings), f):
-        return Findings([Finding("unsupported", division)], title)  # The rest follow from it.
+        # The rest follow from it.
+        return Findings([Finding("unsupported", division, Cause.FLOAT_FOR_INTEGER)], title)
     return Findings(without_repeats(findings), title)

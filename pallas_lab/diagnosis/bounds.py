@@ -41,7 +41,7 @@ def _examine(launch: Any) -> Iterator[Finding]:
     for index, ref in enumerate(footprint.refs):
         exam = Examination(call, index, footprint)
         for finding in exam.out_of_bounds():
-            yield Finding(finding.kind, f"`{call.name}`: {finding.message}")
+            yield finding.reworded(f"`{call.name}`: {finding.message}")
         unsure = (access for access in exam.accesses if not access.certain)
         may_leave = (a.strays.any() or a.local.leave(ref.block).any() for a in unsure)
         if index in footprint.opaque or any(may_leave):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import re
 import textwrap
 from collections.abc import Iterable
@@ -14,17 +15,32 @@ Kind = Literal[
 ]  # fmt: skip
 
 
+class Cause(enum.Enum):
+    """Why a finding was made, where other code has to tell it from the rest of its kind."""
+
+    INTERPRETED = enum.auto()  # `lab.pallas_call` would interpret the kernel.
+    NO_TRITON = enum.auto()  # It is a `pl.pallas_call` for a GPU, and this JAX has no Triton.
+    IN_SHARD_MAP = enum.auto()  # It is inside a `shard_map` over CPUs.
+    SWITCHED_OFF = enum.auto()  # The user has turned the back end off.
+    FLOAT_FOR_INTEGER = enum.auto()  # An index or a size is a float.
+
+
 @dataclasses.dataclass(frozen=True)
 class Finding:
     kind: Kind
     message: str
+    cause: Cause | None = dataclasses.field(default=None, repr=False, compare=False)
+
+    def reworded(self, message: str) -> Finding:
+        return dataclasses.replace(self, message=message)
 
     def __str__(self) -> str:
         return textwrap.fill(f"{self.kind}: {self.message}", 96, subsequent_indent="    ")
 
 
-def unanalysed(what: str, reason: object) -> Finding:
-    return Finding("unanalysed", f"Could not check {what}: {reason}. It may be right or wrong.")
+def unanalysed(what: str, reason: object, cause: Cause | None = None) -> Finding:
+    message = f"Could not check {what}: {reason}. It may be right or wrong."
+    return Finding("unanalysed", message, cause)
 
 
 def without_repeats(findings: Iterable[Finding]) -> list[Finding]:
@@ -35,7 +51,7 @@ def without_repeats(findings: Iterable[Finding]) -> list[Finding]:
         first, *rest = re.split(r"(?<=\.) (?=[A-Z`])", finding.message)
         new = [sentence for sentence in rest if sentence not in said]
         said.update(rest)
-        kept.append(Finding(finding.kind, " ".join([first, *new])))
+        kept.append(finding.reworded(" ".join([first, *new])))
     return kept
 
 

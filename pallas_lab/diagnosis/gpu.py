@@ -14,7 +14,7 @@ from pallas_lab.diagnosis import triton
 from pallas_lab.diagnosis.analysis.footprint import Footprint
 from pallas_lab.diagnosis.analysis.launches import Call, Operand
 from pallas_lab.diagnosis.analysis.tracing import equations, route_of
-from pallas_lab.diagnosis.findings import Finding, unanalysed
+from pallas_lab.diagnosis.findings import Cause, Finding, unanalysed
 from pallas_lab.diagnosis.lowering import (
     for_another_device,
     holders,
@@ -37,8 +37,6 @@ from pallas_scan.hardware import (
     Device,
 )
 
-INTERPRETED = "`lab.pallas_call` would interpret"
-IN_SHARD_MAP = "it is inside a `shard_map` over CPUs"
 _LAYOUT_GIVEN = {"layout_cast", "load", "mma", "wgmma", "wgmma_ref", "broadcasted_iota"}
 _NEEDS = {
     "mma": AMPERE,
@@ -230,12 +228,14 @@ def examine(call: Call, footprint: Footprint | None, device: Device) -> Iterator
     yield from _memory(call, device, "mosaic_gpu" if route else _backend_for(call))
     if route.startswith("refused: "):
         why = route.removeprefix("refused: ")
-        yield Finding("unsupported", f"{INTERPRETED} `{call.name}`, because {why}.")
+        message = f"`lab.pallas_call` would interpret `{call.name}`, because {why}."
+        yield Finding("unsupported", message, Cause.INTERPRETED)
     elif route == NOT_CHOSEN:
-        yield unanalysed(f"whether `{call.name}` is native", IN_SHARD_MAP)
+        why = "it is inside a `shard_map` over CPUs"
+        yield unanalysed(f"whether `{call.name}` is native", why, Cause.IN_SHARD_MAP)
     elif not route:  # Otherwise `lab.pallas_call` has lowered it already.
         backend = _backend_for(call)
         by_default = backend == "mosaic_gpu" and not is_mosaic(call.equation)
         note = " This JAX gives a `pallas_call` to Mosaic GPU."
         for finding in _refusals(call, footprint, device, backend):
-            yield Finding(finding.kind, finding.message + note) if by_default else finding
+            yield finding.reworded(finding.message + note) if by_default else finding

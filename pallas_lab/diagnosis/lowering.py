@@ -9,7 +9,7 @@ from typing import Any
 from pallas_lab.devices import lower_for
 from pallas_lab.diagnosis.analysis.launches import Call, Operand, allocated
 from pallas_lab.diagnosis.analysis.tracing import inner_jaxprs
-from pallas_lab.diagnosis.findings import Finding, unanalysed
+from pallas_lab.diagnosis.findings import Cause, Finding, unanalysed
 from pallas_lab.diagnosis.mistakes import summary
 from pallas_scan import jaxprs
 from pallas_scan.compat import UnknownJax, pallas_module
@@ -145,7 +145,8 @@ def lowering_faults(call: Call, module: str, device: Device) -> Iterator[Finding
 
 def refusals(call: Call, backend: Backend, device: Device) -> Iterator[Finding]:
     if missing := backend.why_off():
-        yield unanalysed(f"whether `{call.name}` lowers", missing)
+        cause = Cause.SWITCHED_OFF if backend.disabled else None
+        yield unanalysed(f"whether `{call.name}` lowers", missing, cause)
     else:
         yield from lowering_faults(call, backend.module, device)
 

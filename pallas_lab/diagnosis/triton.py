@@ -5,12 +5,11 @@ from __future__ import annotations
 import warnings
 
 from pallas_lab.diagnosis.analysis.launches import Call
-from pallas_lab.diagnosis.findings import Finding
+from pallas_lab.diagnosis.findings import Cause, Finding
 from pallas_lab.diagnosis.lowering import lowering_faults
 from pallas_scan.compat import pallas_module
 from pallas_scan.hardware import AMPERE, Device
 
-NO_LAUNCH = "`pl.pallas_call` runs on no GPU"
 _PORT = "Launch it with `lab.pallas_call`, which takes the same arguments, or `plgpu.kernel`."
 
 
@@ -18,7 +17,8 @@ def examine(call: Call, device: Device) -> list[Finding]:
     try:
         pallas_module("triton")
     except ImportError:
-        return [Finding("unsupported", f"{NO_LAUNCH}, since this JAX has no Triton. {_PORT}")]
+        why = "`pl.pallas_call` runs on no GPU, since this JAX has no Triton"
+        return [Finding("unsupported", f"{why}. {_PORT}", Cause.NO_TRITON)]
     if device.capability < AMPERE:
         why = f"Triton needs an Ampere or newer GPU, and {device.name} is older"
         return [Finding("unsupported", f"`{call.name}` cannot run: {why}. {_PORT}")]

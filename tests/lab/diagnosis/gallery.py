@@ -9,14 +9,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_lab import diagnose
-from pallas_lab.diagnosis.triton import NO_LAUNCH
+from pallas_lab.diagnosis.findings import Cause
 from tests.lab.diagnosis.optional import pltriton
 
 
 def kinds(f, *args, target="gpu"):
     """The kinds of finding, but for the one that every `pl.pallas_call` gets without Triton."""
     findings = diagnose(f, *args, target=target)
-    return {finding.kind for finding in findings if NO_LAUNCH not in finding.message}
+    return {finding.kind for finding in findings if finding.cause is not Cause.NO_TRITON}
 
 
 def array(*shape, dtype=jnp.float32):

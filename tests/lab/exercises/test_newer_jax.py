@@ -5,8 +5,8 @@ import pytest
 from jax._src.pallas import core
 
 import pallas_lab as lab
-from pallas_lab import exercises
 from pallas_lab.diagnosis.analysis import launches
+from pallas_lab.exercises import judging
 from pallas_scan import compat
 from tests.lab.exercises.pasting import multiply_add, paste, revealed
 
@@ -40,7 +40,7 @@ def test_every_instrument_blames_a_newer_jax_for_a_field_that_has_gone():
 
 @pytest.mark.usefixtures("newer")
 def test_a_check_that_the_solution_fails_blames_nobody(monkeypatch):
-    monkeypatch.setattr(exercises, "why_not_a_kernel", lambda *_: "It launches no kernel.")
+    monkeypatch.setattr(judging, "why_not_a_kernel", lambda *_: "It launches no kernel.")
     assert paste("1a", revealed("1a")).status == "unchecked"
 
 
