@@ -27,6 +27,9 @@ import numpy as np
 from pallas_lab.devices import CurrentDevice
 
 _ROOT = Path(__file__).parents[2]
+# The digest of the library with which `make records` last found every record to be true.
+RECORDED_LIBRARY = Path(__file__).parent / "records/library.txt"
+AS_RECORDED = "the recorded library"
 _COURSE = ("indrnn_kernels", "pallas_lab", "pallas_scan")
 _MAKE_KERNELS = (
     "indrnn_kernels.py",
@@ -68,9 +71,15 @@ def _digest_of_source(source: bytes) -> str:
     return _digest(_syntax(ast.parse(source)))
 
 
-def _library() -> str:
+def library_digest() -> str:
     paths = (path for pattern in _MAKE_KERNELS for path in _ROOT.glob(pattern))
     return _digest(sorted(_digest_of_source(path.read_bytes()) for path in paths))
+
+
+def _library() -> str:
+    """A record does not hold the library's digest, so an edit to the library rewrites one file."""
+    digest = library_digest()
+    return AS_RECORDED if digest == RECORDED_LIBRARY.read_text().strip() else digest
 
 
 def _behaviour(code: Any) -> Any:

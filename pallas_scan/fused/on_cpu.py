@@ -1,4 +1,4 @@
-"""When a CPU leaves a scan to `lax.scan`. Its kernel is only another loop, and can be the slower."""
+"""When a CPU leaves a scan to `lax.scan`. Its kernel is only another loop, and can be slower."""
 
 from __future__ import annotations
 

@@ -23,7 +23,7 @@ import numpy as np
 
 import pallas_lab
 from pallas_lab import exercises
-from pallas_lab.compilers import jobs, reports
+from pallas_lab.compilers import jobs
 from pallas_lab.diagnosis.analysis.tracing import is_launch, launches_on_accelerator
 from pallas_lab.measure import profiles
 from pallas_lab.measure.timing import TOLERANCE, Race
@@ -32,7 +32,7 @@ from pallas_scan import jaxprs
 from tests.cards.stand_in import Tally, host_with
 from tests.lab.exercises.pasting import revealed, with_answer
 from tools.cells import code_cells, run_cell
-from tools.records import made_afresh
+from tools.records import findings, made_afresh
 
 _MOST_OPERATIONS = 1000  # A contender with more, and no kernel, would only be slow to compile.
 _MOST_BYTES = 2**23  # A race on more is compiled, and not run.
@@ -55,11 +55,6 @@ def _enter_untimed(
     _enter(race, name, lambda *args: None, None)
 
 
-def _findings(record: dict[str, Any]) -> dict[str, Any]:
-    """A record without what changes from run to run."""
-    return record | ({"reports": reports.parse(record)} if "reports" in record else {})
-
-
 def _held_to_record(card, remake, record, work, target, *job):
     """A record must be of this code. With `remake`, it must also be what the compiler says now."""
     try:
@@ -68,7 +63,7 @@ def _held_to_record(card, remake, record, work, target, *job):
         raise AssertionError(f"{record} is missing or out of date: run `make records`") from None
     if remake and target == card and stored["jax"] == jax.__version__:
         fresh = made_afresh(Path(sys.executable), work, target, *job)
-        assert _findings(stored) == _findings(fresh), f"{record}: run `make records ARGS=--again`"
+        assert findings(stored) == findings(fresh), f"{record}: run `make records ARGS=--again`"
     return stored, source
 
 

@@ -2,11 +2,13 @@
 
 import importlib
 import json
+import os
 import sys
 
 import pytest
 
 from pallas_lab.compilers import fingerprints, jobs
+from tools import records
 from tools.cells import run_cell
 
 CELL = """
@@ -52,6 +54,8 @@ def record(monkeypatch, tmp_path):
 
     monkeypatch.setenv(jobs.ENVIRONMENT, "")
     monkeypatch.setattr(jobs, "RECORDS", tmp_path)
+    monkeypatch.setattr(fingerprints, "RECORDED_LIBRARY", tmp_path / "library")
+    fingerprints.RECORDED_LIBRARY.write_text(fingerprints.library_digest())
     with monkeypatch.context() as making:
         making.setattr(jobs, "obtain", make)
         run(CELL, tmp_path)
@@ -100,9 +104,29 @@ def test_anything_else_needs_the_compilers(old, new, tmp_path):
 
 
 def test_a_change_to_the_library_outdates_a_record(monkeypatch, tmp_path):
-    monkeypatch.setattr(fingerprints, "_library", lambda: "edited")
+    monkeypatch.setattr(fingerprints, "library_digest", lambda: "edited")
     with pytest.raises(RuntimeError, match="made from other code"):
         run(CELL, tmp_path)
+
+
+@pytest.mark.parametrize(("more", "changed"), [({}, []), ({"unchecked": ["x"]}, ["mine.json"])])
+def test_after_that_only_a_record_whose_figures_differ_is_rewritten(
+    more, changed, monkeypatch, tmp_path
+):
+    def files():
+        return {path.name: path.read_text() for path in tmp_path.iterdir()}
+
+    before = files()
+    monkeypatch.setattr(fingerprints, "library_digest", lambda: "edited")
+    monkeypatch.setattr(jobs, "live", lambda *job: {"jax": "0.1", "launches": []} | more)
+    monkeypatch.setattr(sys, "argv", ["records", "05"])
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(records, "lessons", lambda: [tmp_path / "07_other.ipynb"])
+    monkeypatch.setattr(records, "code_cells", lambda _: {"": CELL})
+    monkeypatch.setattr(records, "run_lesson", lambda _: run(CELL, tmp_path))
+    records.main()
+    assert {name for name, text in files().items() if text != before[name]} == {"library", *changed}
+    assert "from a record" in repr(run(CELL, tmp_path))
 
 
 @pytest.mark.parametrize("reloaded", [True, False])

@@ -114,7 +114,7 @@ def may_hide(options):
 
 
 def check(case, dtype="float16", **how):
-    """Under `jit`, with NaN in padded queries and unseen keys, and all that may be traced traced."""
+    """Under `jit`, with NaN in padded queries and unseen keys, and with every array traced."""
     (batch, queries, keys, heads, key_heads, width), options = CASES.get(str(case), case)
     rng = np.random.default_rng(0)
     q, g = rng.standard_normal((2, batch, queries, heads, width)).astype(jnp.dtype(dtype))
