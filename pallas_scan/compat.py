@@ -210,6 +210,7 @@ _DEFAULT_SETTINGS = {
     "jax_numpy_rank_promotion": "allow",
     "jax_pallas_enable_debug_checks": False,
     "jax_raise_persistent_cache_errors": False,
+    "jax_scan3": False,
 }
 
 

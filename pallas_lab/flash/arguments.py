@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -127,8 +128,9 @@ def as_segments(pair: Ids | None, real: Array | None, queries: int) -> Ids | Non
     # Renumber them to free an id, or where a cast could make two of them equal.
     if real is not None or query_ids.dtype != key_ids.dtype or key_ids.dtype.itemsize > 4:
         xp: Any = jnp if is_traced((pair, real)) else np
-        known = xp.sort(xp.concatenate(pair, 1).ravel())
-        query_ids, key_ids = (xp.searchsorted(known, ids) for ids in pair)
+        with jax.numpy_dtype_promotion("standard"):  # The two sides' dtypes may differ.
+            known = xp.sort(xp.concatenate(pair, 1).ravel())
+            query_ids, key_ids = (xp.searchsorted(known, ids) for ids in pair)
         key_ids = key_ids if real is None else xp.where(real, key_ids, -1)
     return Ids(query_ids.astype(np.int32), key_ids.astype(np.int32))
 

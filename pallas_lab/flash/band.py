@@ -98,17 +98,19 @@ class Band:
         first = step_of(jnp.int32(low))
         return first, jnp.where(low < high, step_of(jnp.int32(high) - 1) + 1, first)
 
-    def _place(self, step: Array) -> tuple[Array, Array]:
-        """A step's first position, and the first that its block does not repeat."""
+    def _place(self, step: Array) -> tuple[Array, Array | None]:
+        """A step's first position, and if the last block has slid, the first that is no repeat."""
         slot, (edge, slid) = self._cores.step * step, masks.repeats(self._length)
+        if not slid:
+            return slot, None
         return jnp.where(slot < edge, slot, slot - slid), jnp.where(slot < edge, 0, edge)
 
     def _real(self, side: Side, top: Array, slots: Callable[[Ref], Ref]) -> Real | None:
         """For a window that starts at position `top`."""
-        first, stop = (None if bound is None else bound - top for bound in self._runs[side])
+        first, stop = self._runs[side]
         if side == "key" and self._segments:
-            return Real(first, stop, slots(self._segments.keys_in_use))
-        return None if first is None and stop is None else Real(first, stop)
+            return Real(top, first, stop, slots(self._segments.keys_in_use))
+        return None if first is None and stop is None else Real(top, first, stop)
 
     def own(self, ref: Ref | Folded) -> Window:
         """This program's block of an array."""
@@ -146,5 +148,6 @@ class Band:
                 tests.append(down == across)
             return jnp.where(functools.reduce(operator.and_, tests), scores, -jnp.inf)
 
-        is_whole = (left >= jnp.maximum(low, fresh)) & (left + cores.step <= high)
+        low = low if fresh is None else jnp.maximum(low, fresh)
+        is_whole = (left >= low) & (left + cores.step <= high)
         return lax.cond(is_whole, lambda scores: scores, masked, scores)

@@ -77,20 +77,21 @@ class Folded:
 class Real:
     """The rows of a window that count. The rest may hold anything, and are replaced by zeros.
 
-    Masking a key's score is not enough, since a weight of zero times NaN is NaN. The rows from
+    Masking a key's score is not enough, since a weight of zero times NaN is NaN. The positions from
     `first` to before `stop` are real, where None is no bound. With `flags`, so is any other row
     whose flag is not 0.
     """
 
-    first: Array | None = None
-    stop: Array | None = None
+    top: Array  # The position of the window's first row.
+    first: Index | None = None
+    stop: Index | None = None
     flags: Ref | None = None
 
-    def has(self, top: Index, bottom: Index) -> Array:
-        """Whether the rows from `top` to `bottom` are all between the bounds."""
-        tests = [] if self.first is None else [top >= self.first]
-        tests += [] if self.stop is None else [bottom < self.stop]
-        return functools.reduce(operator.and_, tests)
+    def may_lack(self, start: Array, count: int) -> Array:
+        """Whether any of `count` positions from `start` on is outside the bounds."""
+        tests = [] if self.first is None else [start < self.first]
+        tests += [] if self.stop is None else [start + count > self.stop]
+        return functools.reduce(operator.or_, tests)
 
 
 class Window(NamedTuple):
@@ -226,18 +227,17 @@ class Cores(abc.ABC):
         if real is None:
             return value
         if real.flags is None:
-            row = self.iota(value.shape, 0, layout)
-            is_real = real.has(row, row)
+            is_void = real.may_lack(real.top + self.iota(value.shape, 0, layout), 1)
         else:
             flags = self.load(real.flags, (layout or self.layout).reduce(1))
-            is_real = self.cast(lax.broadcast_in_dim(flags, value.shape, (0,)), layout) != 0
-        return jnp.where(is_real, value, jnp.zeros((), value.dtype))
+            is_void = self.cast(lax.broadcast_in_dim(flags, value.shape, (0,)), layout) == 0
+        return jnp.where(is_void, jnp.zeros((), value.dtype), value)
 
     def when_in_doubt(self, window: Window) -> Callable[[Callable[[], None]], object]:
         """A decorator like `pl.when`, for the work that a window of real rows can skip."""
         if window.real is None:
             return lambda _: None
-        return pl.when(~window.real.has(0, window.rows.shape[0] - 1))
+        return pl.when(window.real.may_lack(window.real.top, window.rows.shape[0]))
 
     def clear(self, tiles: Tiles, real: Real | None, layout: Layout) -> None:
         """Zero the rows that are not real in each array's tiles. A thread stores what it loaded."""

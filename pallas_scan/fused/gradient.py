@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax import custom_batching
+from jax import custom_batching, lax
 from jax.custom_derivatives import SymbolicZero
 
 from pallas_scan import dispatch
@@ -28,20 +28,24 @@ def _run(scan: Scan, arrays: Sequence[Any]) -> list[jax.Array]:
         kernel = kernel_for(scan)
     except Refused as reason:
         dispatch.without_kernel(scan.plan, about_a_rule(reason))
-        # As from a kernel, every result gets a batch axis under `vmap`. See `scan._counters`.
-        return scan.plainly(arrays) if scan.gradient_xs is not None else _batched(scan)(arrays)
+        results = scan.plainly(arrays)
+        return results if scan.gradient_xs is not None else batched_with(results, arrays)
     return launch(kernel, arrays)
 
 
-def _batched(scan: Scan) -> Callable[..., list[jax.Array]]:
-    plainly = custom_batching.custom_vmap(scan.plainly)
+@custom_batching.custom_vmap
+def batched_with(results: list[jax.Array], arrays: Sequence[Any]) -> list[jax.Array]:
+    """The same results. Under `vmap` each gets a batch axis if an array has one, as from a kernel.
 
-    @plainly.def_vmap
-    def _(size: int, batched: Any, arrays: Any) -> Any:
-        results = jax.vmap(scan.plainly, ([0 if b else None for b in batched[0]],))(arrays)
-        return results, [True] * len(results)
+    JAX would count the gradient of a result that had none once for each member of the batch.
+    """
+    return results
 
-    return plainly
+
+@batched_with.def_vmap
+def _(size: int, batched: Any, results: list[jax.Array], arrays: Sequence[Any]) -> Any:
+    wide = [x if b else lax.broadcast(x, (size,)) for x, b in zip(results, batched[0], strict=True)]
+    return batched_with(wide, arrays), [True] * len(wide)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -50,21 +54,26 @@ def differentiable(scan: Scan, kernel: Kernel, arrays: list[jax.Array]) -> list[
     return launch(kernel, arrays)
 
 
-def read_backward(scan: Scan, kernel: Kernel, flow: Flow) -> list[int]:
-    """The carries and the xs that the backward step reads. The forward pass keeps only those."""
-    backward = backward_scan(scan, kernel, flow, *active(scan, flow, range(len(scan.outputs))))
-    step, _ = flatten(backward.step, scan.parameter_count)
-    shift = step.parameters + backward.carry_count - scan.parameter_count
-    return [i for i in (*scan.carries, *scan.xs) if i + shift in step.sources()]
-
-
-def _forward_rule(scan: Scan, kernel: Kernel, primals: list[Any]) -> Any:
-    arrays, count = [primal.value for primal in primals], len(scan.outputs)
+def what_to_keep(scan: Scan, kernel: Kernel, primals: list[Any]) -> tuple[Flow, list[int]]:
+    """Where gradients can go, and the carries and the xs that the backward step then reads."""
     wanted = {
         i: jax.typeof(p.value) for i, p in enumerate(primals) if p.perturbed and is_float(p.value)
     }
     flow = find_flow(scan, wanted)
-    read = read_backward(scan, kernel, flow)
+    backward = backward_scan(scan, kernel, flow, *active(scan, flow, range(len(scan.outputs))))
+    step, _ = flatten(backward.step, scan.parameter_count)
+    shift = step.parameters + backward.carry_count - scan.parameter_count
+    return flow, [i for i in (*scan.carries, *scan.xs) if i + shift in step.sources()]
+
+
+def _forward_rule(scan: Scan, kernel: Kernel, primals: list[Any]) -> Any:
+    arrays = [primal.value for primal in primals]
+    return forward_pass(scan, kernel, arrays, *what_to_keep(scan, kernel, primals))
+
+
+def forward_pass(scan: Scan, kernel: Kernel, arrays: list[Any], flow: Flow, read: list[int]) -> Any:
+    """The results, and for `backward_rule`, the parameters and what it will `read`."""
+    count = len(scan.outputs)
     saved = [i for i in read if i in scan.carries]
     if checkpoints.are_worth_it(scan, kernel, saved):
         with contextlib.suppress(Refused):  # A `custom_vjp`'s forward rule may be refused.
@@ -89,14 +98,19 @@ def _from_checkpoints(
     return _run(backward, [*arrays[:first], *every_state, *arrays[first + scan.carry_count :]])
 
 
-def _backward_rule(scan: Scan, kernel: Kernel, residuals: Any, cotangents: list[Any]) -> Any:
+def nonzero(cotangents: list[Any]) -> dict[int, jax.Array]:
+    """The gradients of the results that are used, by position."""
+    return {
+        i: g for i, g in enumerate(cotangents) if not isinstance(g, SymbolicZero) and is_float(g)
+    }
+
+
+def backward_rule(scan: Scan, kernel: Kernel, residuals: Any, cotangents: list[Any]) -> Any:
     kept, flow, states = residuals
     earlier = list(kept.values())
     if states:  # Then the carries that were kept are only those that the scan started from.
         kept = {i: array for i, array in kept.items() if i not in scan.carries}
-    given = {
-        i: g for i, g in enumerate(cotangents) if not isinstance(g, SymbolicZero) and is_float(g)
-    }
+    given = nonzero(cotangents)
     inputs, outputs = active(scan, flow, given)
     carries, parameters, xs = (
         [i for i in inputs if i in group] for group in (scan.carries, scan.parameters, scan.xs)
@@ -120,4 +134,4 @@ def _backward_rule(scan: Scan, kernel: Kernel, residuals: Any, cotangents: list[
     return ([gradients.get(i) for i in range(len(scan.inputs))],)
 
 
-differentiable.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)
+differentiable.defvjp(_forward_rule, backward_rule, symbolic_zeros=True)

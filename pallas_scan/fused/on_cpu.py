@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.custom_derivatives import SymbolicZero
 
 from pallas_scan import jaxprs
 from pallas_scan.compat import small_loops_are_quadratic
-from pallas_scan.fused.gradient import differentiable, read_backward
-from pallas_scan.steps.derive import find_flow, varying
+from pallas_scan.fused import gradient
+from pallas_scan.fused.launch import launch
+from pallas_scan.steps.derive import varying
 from pallas_scan.steps.scan import Kernel, Scan
-from pallas_scan.steps.trace import is_float
 
 _LONG, _NARROW = 100, 128  # In steps, and in lanes.
 
@@ -37,10 +36,9 @@ def _bytes(types: Sequence[Any]) -> int:
     return sum(aval.size * aval.dtype.itemsize for aval in types)
 
 
-def _saved_by_lax_scan(scan: Scan, arrays: Sequence[Any], varied: Sequence[int]) -> int:
+def _saved_by_lax_scan(scan: Scan, plainly: Callable[..., Any], values: Sequence[Any]) -> int:
     """The bytes for each step that it writes only for the sake of its backward pass."""
-    f, values = varying(lambda *arrays: scan.plainly(arrays), arrays, varied)
-    traced, _ = jaxprs.opened(jax.make_jaxpr(functools.partial(jax.vjp, f))(*values))
+    traced, _ = jaxprs.opened(jax.make_jaxpr(functools.partial(jax.vjp, plainly))(*values))
     # Name each array by the value that a step writes to it, since XLA merges two that are alike.
     written = {
         array: value
@@ -55,29 +53,39 @@ def _saved_by_lax_scan(scan: Scan, arrays: Sequence[Any], varied: Sequence[int])
     return _bytes([value.aval for value in residuals - results])
 
 
-def _saves_more(scan: Scan, kernel: Kernel, arrays: Sequence[Any], varied: Sequence[int]) -> bool:
-    flow = find_flow(scan, {i: jax.typeof(arrays[i]) for i in varied})
-    saved = [scan.inputs[i] for i in read_backward(scan, kernel, flow) if i in scan.carries]
-    return bool(saved) and _bytes(saved) > _saved_by_lax_scan(scan, arrays, varied)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def with_the_leaner_gradient(scan: Scan, kernel: Kernel, arrays: list[jax.Array]) -> list[Any]:
     """The kernel, unless it is differentiated and would save more than `lax.scan` does.
 
     The kernel saves the carries that went into each step. `lax.scan` saves the step's slopes, which
-    can be fewer. That depends on what is differentiated, so only a rule can make the choice.
+    can be fewer. That depends on what is differentiated, so only the rule can make the choice.
     """
-    return differentiable(scan, kernel, arrays)
+    return launch(kernel, arrays)
 
 
-@functools.partial(with_the_leaner_gradient.defjvp, symbolic_zeros=True)
-def _(scan: Scan, kernel: Kernel, primals: Any, tangents: Any) -> Any:
-    (arrays,), (changes,) = primals, tangents
-    varied = [i for i, t in enumerate(changes) if not isinstance(t, SymbolicZero) and is_float(t)]
-    run: Any = functools.partial(differentiable, scan, kernel)
-    if _saves_more(scan, kernel, arrays, varied):
-        run = scan.plainly
-    f, values = varying(lambda *arrays: run(list(arrays)), arrays, varied)
-    results, slopes = jax.linearize(f, *values)  # `jax.jvp` would save a copy of an output.
-    return results, slopes(*(changes[i] for i in varied))
+def _forward_rule(scan: Scan, kernel: Kernel, primals: list[Any]) -> Any:
+    arrays, (flow, read) = [p.value for p in primals], gradient.what_to_keep(scan, kernel, primals)
+    saved = _bytes([scan.inputs[i] for i in read if i in scan.carries])
+    plainly, values = varying(lambda *a: scan.plainly(a), arrays, [i for i, _ in flow.wanted])
+    if not saved or saved <= _saved_by_lax_scan(scan, plainly, values):
+        results, residuals = gradient.forward_pass(scan, kernel, arrays, flow, read)
+        return results, (residuals, None)
+    results, linear_map = jax.linearize(plainly, *values)
+    return gradient.batched_with(results, arrays), (None, (flow, linear_map, values))
+
+
+def _backward_rule(scan: Scan, kernel: Kernel, residuals: Any, cotangents: list[Any]) -> Any:
+    of_the_kernel, of_lax_scan = residuals
+    if of_lax_scan is None:
+        return gradient.backward_rule(scan, kernel, of_the_kernel, cotangents)
+    (flow, linear_map, values), given = of_lax_scan, gradient.nonzero(cotangents)
+
+    def used(*changes: jax.Array) -> dict[int, jax.Array]:
+        """An unused result is left out, since its zero gradient times an infinite slope is NaN."""
+        return {i: change for i, change in enumerate(linear_map(*changes)) if i in given}
+
+    found = dict(zip(dict(flow.wanted), jax.linear_transpose(used, *values)(given), strict=True))
+    return ([found.get(i) for i in range(len(scan.inputs))],)
+
+
+with_the_leaner_gradient.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)

@@ -400,6 +400,29 @@ def test_a_cpu_saves_no_more_for_a_gradient_than_lax_scan_does():
 
 
 @pytest.mark.usefixtures("on_the_cpu")
+@pytest.mark.parametrize("inside", [lambda f: f, jax.jit, jax.checkpoint], ids=["", "jit", "remat"])
+def test_that_gradient_under_vmap_with_a_shared_result_and_an_unused_infinite_slope(inside):
+    def one(scan, x, drop):
+        def step(carry, row):
+            v, a, shared = 0.5 * carry[0] + row, *carry[1:]
+            fired = spike(v - 1 - a)
+            return (v - fired * drop, 0.5 * a + fired, shared + drop), (fired, jnp.inf * v)
+
+        (*_, shared), (fired, _) = scan(step, (jnp.zeros(130),) * 3, x)
+        return fired, shared
+
+    def f(scan, x, drop):
+        batch = jax.vmap(inside(functools.partial(one, scan)), (0, None))
+        return jax.vmap(batch, (0, None))(x, drop)
+
+    args = normal(0, (2, 3, 5, 130), (130,))
+    assert "fused_scan_backward" not in str(
+        jax.make_jaxpr(with_gradients, (0, 1))(f, fused_scan, *args)
+    )
+    compare(f, fused_scan, *args)
+
+
+@pytest.mark.usefixtures("on_the_cpu")
 @pytest.mark.parametrize("shape", [(50, 1, 128), (50, 128, 1), (50, 2, 1, 64)])
 def test_an_axis_of_one_costs_a_cpu_no_copy(shape):
     gate, x, h0 = recurrences(50, 128)["gated"][1]
