@@ -146,6 +146,8 @@ class Band:
                 down = cores.load_spread(self.own_slots(ids.own_ids), scores.shape, 0)
                 across = cores.load_spread(self.other_slots(ids.other_ids, step), scores.shape, 1)
                 tests.append(down == across)
+            if not tests:  # Only this block's own rows are padding.
+                return scores
             return jnp.where(functools.reduce(operator.and_, tests), scores, -jnp.inf)
 
         low = low if fresh is None else jnp.maximum(low, fresh)

@@ -229,7 +229,8 @@ def cpu() -> Any:
 def _given_names(body: Any) -> list[str]:
     """The kernel's own name for each Ref, or "" where it has none."""
     names = body.debug_info.arg_names or ()
-    names = [re.sub(r".*\['(\w+)'\]$", r"\1", name) for name in names]  # From a dict of Refs.
+    # A Ref that comes in a dict or a dataclass goes by its key or its field.
+    names = [re.sub(r".*(?:\['(\w+)'\]|\.(\w+))$", r"\1\2", name) for name in names]
     return [name if name.isidentifier() else "" for name in names]
 
 
