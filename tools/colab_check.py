@@ -1,4 +1,4 @@
-"""Rehearse Colab on a CPU: a lone lesson on each of its images, and every lesson on the GPU's.
+"""Rehearse Colab on a CPU: a lone lesson on each of its images, and what depends on its JAX.
 
 Also use the course from outside the checkout, and compile for Colab's cards with its JAX and
 its CUDA. Run this on Linux with Python 3.13, as Colab has. It needs only the standard library.
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import itertools
 import json
 import os
 import re
@@ -15,6 +16,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -23,7 +25,6 @@ from tools.colab_images import CPU, GPU, TPU, Image, Runtime, build_common, run
 from tools.stamp import stamp
 
 WAYS = {GPU: "wheel", CPU: "zip", TPU: "git URL"}  # Of installing the course.
-CARDS = ("T4", "L4", "A100", "H100")
 BEFORE_THE_FIRST_CELL = "import numpy"  # As Colab has.
 
 KERNELS_ALONE = """
@@ -43,8 +44,12 @@ assert results.recorded() and learning.long_adding_run()
 assert learning.digits()[0][0].shape == (4000, 28, 28)
 """
 
-# The tests in tests/cards that are repeated with Colab's JAX, and with --full on every card.
-ON_A_T4 = "1000_by_1000 or rewrite or trial or special_values or bank_conflict"
+# The tests in tests/cards that are repeated with Colab's JAX, by default and with --full.
+ON_A_T4 = "1000_by_1000 or trial"
+ON_EACH_CARD = f"{ON_A_T4} or rewrite or special_values or attention_on_cards"
+# By default, the lessons that this JAX runs differently: its narrow loops, and its `plgpu.load`.
+LESSONS = (5, 20)
+PARTS = ("lessons", "T4", "cards")
 
 
 def publish(repository: Path) -> None:
@@ -98,16 +103,29 @@ def use_a_copy(runtime: Runtime, repository: Path) -> None:
     runtime.run("-c", KERNELS_ALONE, folder, cwd=folder)
 
 
-def compile_kernels(runtime: Runtime, repository: Path, full: bool) -> None:
+def run_tests(runtime: Runtime, repository: Path, *arguments: str) -> None:
     """Only these tests read the machine code, so the image has no disassembler until now."""
     pins = repository / "pallas_lab/compilers/requirements.txt"
-    runtime.run("-m", "pip", "install", "--constraint", pins, "nvidia-cuda-nvdisasm", "pytest")
+    more = ("nvidia-cuda-nvdisasm", "pytest", "pytest-xdist")
+    runtime.run("-m", "pip", "install", "--constraint", pins, *more)
+    # Mosaic GPU prefers a ptxas on PATH.
     path = f"{runtime.site_packages / 'nvidia/cu13/bin'}{os.pathsep}{os.environ['PATH']}"
-    chosen = ("--full", "-k", f"{ON_A_T4} or attention") if full else ("-k", ON_A_T4)
-    for card in CARDS if full else CARDS[:1]:
-        tests = ("-m", "pytest", "-q", "tests/cards", "--card", card, *chosen)
-        runtime.run(*tests, cwd=repository, PATH=path)  # Mosaic GPU prefers a ptxas on PATH.
-        print(f"Colab's JAX and CUDA compiled right code for the {card}.", flush=True)
+    said = runtime.run("-m", "pytest", "-q", "-n2", *arguments, cwd=repository, PATH=path)
+    print(f"With Colab's JAX and CUDA, {' '.join(arguments)}: {said.splitlines()[-1]}", flush=True)
+
+
+def tests_for(part: str | None) -> list[tuple[str, ...]]:
+    """The arguments of each run of pytest. None is the part that runs by default."""
+
+    def on(card: str, chosen: str, *more: str) -> tuple[str, ...]:
+        return "tests/cards", "--card", card, "-k", chosen, *more
+
+    return {
+        None: [("tests/indrnn/test_indrnn_narrow.py",), on("T4", ON_A_T4)],
+        "lessons": [],
+        "T4": [on("T4", f"{ON_EACH_CARD} or test_lessons_on_cards", "--full")],
+        "cards": [on(card, ON_EACH_CARD, "--full") for card in ("L4", "A100", "H100")],
+    }[part]
 
 
 def open_lesson(runtime: Runtime, lesson: Path, upload: Path | None = None) -> None:
@@ -134,22 +152,33 @@ def rehearse(image: Image, home: Path, full: bool) -> Runtime:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.colab_check", description=__doc__)
-    more = "also each lesson on the TPU image's JAX, the benchmark, and the kernels for each card"
-    parser.add_argument("--full", action="store_true", help=more)
+    more = (
+        "in place of that, all or some of: every lesson and the benchmark; every lesson's "
+        "rehearsal and the kernels, for a T4; the kernels for the other cards"
+    )
+    parser.add_argument("--full", nargs="*", choices=PARTS, help=more)
     options = parser.parse_args()
     if sys.version_info[:2] != (3, 13) or sys.platform != "linux":
         parser.error("Colab has Python 3.13 on Linux. Run: make colab-check PYTHON=python3.13")
+    parts: Sequence[str | None] = [None] if options.full is None else options.full or PARTS
     with tempfile.TemporaryDirectory() as temporary, ThreadPoolExecutor(2) as pool:
         home = Path(temporary)
         publish(repository := home / "repository")
         stamp(repository.as_uri(), root=repository)
         build_common(home / "common")
-        started = {image: pool.submit(rehearse, image, home, options.full) for image in WAYS}
+        every, opened = lessons(repository), {GPU: list[Path]()}
+        if "lessons" in parts:
+            opened = {GPU: every[1:], CPU: every[1:5], TPU: every[1:]}
+        elif None in parts:
+            opened = {GPU: [every[number - 1] for number in LESSONS], CPU: [], TPU: []}
+        started = {
+            image: pool.submit(rehearse, image, home, "lessons" in parts) for image in opened
+        }
         runtimes = {image: job.result() for image, job in started.items()}
-        compiling = pool.submit(compile_kernels, runtimes[GPU], repository, options.full)
-        for image in (GPU, TPU) if options.full else (GPU,):
-            list(pool.map(functools.partial(open_lesson, runtimes[image]), lessons(repository)[1:]))
-        compiling.result()
+        for image, chosen in opened.items():
+            list(pool.map(functools.partial(open_lesson, runtimes[image]), chosen))
+        for arguments in itertools.chain(*map(tests_for, parts)):
+            run_tests(runtimes[GPU], repository, *arguments)
     print("The Colab rehearsal passed.")
 
 

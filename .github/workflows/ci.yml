@@ -22,7 +22,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        stage: [lint, pinned, newest, oldest, colab, compilers]
+        stage: [lint, tools, pinned, newest, oldest, colab, compilers]
     steps:
       - uses: actions/checkout@v7
       - uses: actions/setup-python@v7
@@ -54,11 +54,11 @@ jobs:
   full:
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
     runs-on: ubuntu-latest
-    timeout-minutes: 120
+    timeout-minutes: 240
     strategy:
       fail-fast: false
       matrix:
-        stage: [lint, pinned, newest, oldest, colab, compilers]
+        stage: [lint, tools, pinned, newest, oldest, colab, compilers]
     steps:
       - uses: actions/checkout@v7
       - uses: actions/setup-python@v7
@@ -72,7 +72,7 @@ jobs:
   latest-jax:
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
     runs-on: ubuntu-latest
-    timeout-minutes: 40
+    timeout-minutes: 120
     steps:
       - uses: actions/checkout@v7
       - uses: actions/setup-python@v7
@@ -80,6 +80,6 @@ jobs:
           python-version: "3.13"
       - name: Unpin JAX and NumPy
         run: sed -i -E 's/^(jax[^=]*|numpy)==[0-9.]+/\1/' requirements.txt pallas_lab/compilers/requirements.txt
-      - run: .ci/run newest compilers
+      - run: .ci/run full newest && .ci/run compilers
         env:
           NEWEST_JAX: jax

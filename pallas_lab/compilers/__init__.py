@@ -8,6 +8,7 @@ they made, in `emulator/`.
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator
 
 from pallas_lab.compilers.emulator import Unsupported
@@ -29,4 +30,6 @@ def if_compiled() -> Iterator[None]:
     try:
         yield
     except (NoCompilers, Unsupported) as reason:
+        if os.environ.get("PALLAS_LAB_NEEDS_RECORDS"):  # CI's way to find one that is out of date.
+            raise
         print(reason)

@@ -35,8 +35,8 @@ def compile_both_passes(card, length, width, *, packed=False, **options):
 @pytest.mark.parametrize(
     ("width", "packed"),
     [
-        pytest.param(64, False, marks=every_card),
-        pytest.param(128, False, marks=on("T4 A100", full="L4 H100")),
+        pytest.param(64, False, marks=on("", full="T4 L4 A100 H100")),
+        pytest.param(128, False, marks=on("A100", full="T4 L4 H100")),
         pytest.param(128, True, marks=every_card),
     ],
 )
@@ -47,7 +47,10 @@ def test_no_kernel_spills(card, width, packed):
 
 
 @on("H100")
-@pytest.mark.parametrize(("width", "packed"), [(64, True), (128, False), (256, False)])
+@pytest.mark.parametrize(
+    ("width", "packed"),
+    [(64, True), (128, False), pytest.param(256, False, marks=pytest.mark.full)],
+)
 def test_hoppers_default_is_wgmma(card, width, packed):
     compiled = compile_both_passes(card, 4000, width, packed=packed)
     for code in compiled.kernels:
@@ -64,12 +67,14 @@ def test_forward_is_one_launch_and_keeps_two_numbers_for_each_query(card):
     assert forward.launches == 1 and forward.scratch_bytes < 1.01 * 2 * 32_000 * 8 * 2 * 4
 
 
+# By default: whole and ragged blocks, a split cache, and each way in which keys are cleared.
+FOR_MMA = dict.fromkeys(["local, wide", "a padded chunk", "a padding mask"], "T4")
+FOR_MMA |= {"causal, grouped": "A100", "decoding": "T4"}
+FOR_WGMMA = dict.fromkeys(["causal, grouped", "a padded chunk", "a padding mask"], "H100")
+
+
 def case(name):
-    """The first few by default, in bfloat16 where the card has it."""
-    by_default = {"causal, grouped": "T4 A100", "decoding": "T4 H100"}.get(name, "T4")
-    return pytest.param(
-        name, marks=on(by_default if name in cases.EMULATED else "", "T4 L4 A100 H100")
-    )
+    return pytest.param(name, marks=on(FOR_MMA.get(name, ""), "T4 L4 A100 H100"))
 
 
 @pytest.mark.parametrize("name", list(map(case, cases.CASES)))
@@ -80,14 +85,7 @@ def test_values_and_gradients_with_no_race_or_bank_conflict(card, name):
 
 
 @pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(
-            name,
-            marks=on("H100" if name in cases.EMULATED[:2] + cases.EMULATED[-3:] else "", "H100"),
-        )
-        for name in cases.CASES
-    ],
+    "name", [pytest.param(name, marks=on(FOR_WGMMA.get(name, ""), "H100")) for name in cases.CASES]
 )
 def test_wgmmas_values_and_gradients_with_no_race(card, name):
     with emulating(card) as launches:

@@ -30,7 +30,6 @@ def setup_cell(path):
     return "".join(cells(path, "code")[0]["source"])
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("path", lessons(), ids=lambda path: path.stem)
 def test_a_lesson_is_saved_clean(path):
     code = cells(path, "code")
@@ -43,7 +42,6 @@ def test_a_lesson_is_saved_clean(path):
     assert setup_cell(path) == setup_cell(lessons()[0])
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("path", [*PAGES, *lessons()], ids=lambda path: path.name)
 def test_links_lead_somewhere(path):
     text = path.read_text("utf-8")
@@ -60,7 +58,6 @@ def test_links_lead_somewhere(path):
             assert found and re.sub(r"[^\w -]", "", found[1].lower()).replace(" ", "-") == anchor
 
 
-@pytest.mark.once
 def test_each_lesson_is_in_the_readme_and_leads_to_the_next():
     readme = (ROOT / "README.md").read_text("utf-8")
     assert re.findall(r"\(notebooks/(\w+\.ipynb)\) \|", readme) == [p.name for p in lessons()]
@@ -73,7 +70,6 @@ def quoted_runs():
     return page, [run for run in results.recorded() if f"{run.device} (JAX" in page]
 
 
-@pytest.mark.once
 def test_the_benchmark_page_holds_the_recorded_figures_and_no_others():
     page, runs = quoted_runs()
     generated = tables.tables(runs)
@@ -81,7 +77,6 @@ def test_the_benchmark_page_holds_the_recorded_figures_and_no_others():
     assert not re.search(r"\d\.\d+×", page.replace(generated, ""))
 
 
-@pytest.mark.once
 def test_the_readme_quotes_the_range_of_the_recorded_cpus():
     readme, (_, runs) = (ROOT / "README.md").read_text("utf-8"), quoted_runs()
     cpus = [run for run in runs if run.kind == "cpu"]
@@ -137,7 +132,6 @@ def test_the_file_without_the_lab_runs_with_the_course_not_installed(tmp_path):
     assert "agree with lax.scan" in done.stdout, done.stderr
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("path", lessons(), ids=lambda path: path.stem)
 def test_every_assertion_in_a_lesson_says_what_it_wanted(path):
     nodes = (

@@ -5,30 +5,26 @@ from nbclient.exceptions import CellExecutionError
 
 from tests.course.editing import run_edited
 
-pytestmark = pytest.mark.once
+pytestmark = pytest.mark.full
 NO_COMPILERS = {"PALLAS_LAB_COMPILERS": "", "JAX_PLATFORMS": "cpu"}
 SHORT_STORY = 'f">{name} {colour} {thing}"  # '
-
-
-def full(*case):
-    return pytest.param(*case, marks=pytest.mark.full)
 
 
 @pytest.mark.parametrize(
     ("number", "edits"),
     [
         (5, {"WIDTH, AHEAD = 128, 20": "WIDTH, AHEAD = 256, 7"}),
-        full(5, {"AHEAD = 128, 20": "AHEAD = 128, 1"}),
-        full(5, {"AHEAD = 128, 20": "AHEAD = 1024, 125"}),
-        full(6, {"sums_ref[...] = x_ref[0] + x_ref[1]": "sums_ref[...] = x_ref[1] + x_ref[0]"}),
-        full(7, {"1 + 10 * jnp.abs(v)": "10 * jnp.abs(v) + 1", "unroll=8),": "unroll=4),"}),
-        full(8, {"(128, 20, True": "(128, 16, True", "(512, 50, False": "(1024, 32, False"}),
-        full(17, {"(1 - z) * h + z * x": "h + z * (x - h)", "(h * c).sum(1)": "(c * h).sum(1)"}),
-        full(18, {"GROUP = 8": "GROUP = 4", "EPSILON = 1e-6": "EPSILON = 1e-5", "(8192, 4096)": "(4096, 4096)", "shared, width=34": "shared, width=36"}),
-        full(19, {"TILE, DEPTH = 128, 64": "TILE, DEPTH = 64, 128"}),
-        full(20, {"(512, 2048, 8192, 32768)": "(512, 1024)", "(3, 1, 512, 1, 64)": "(3, 1, 256, 1, 64)"}),
-        full(21, {"SLOTS = 3": "SLOTS = 4", "jnp.float16, 128, 64": "jnp.float16, 64, 128"}),
-        full(22, {"STATES = 128, 8": "STATES = 256, 4", 'f">{name} has': SHORT_STORY}),
+        (5, {"AHEAD = 128, 20": "AHEAD = 128, 1"}),
+        (5, {"AHEAD = 128, 20": "AHEAD = 1024, 125"}),
+        (6, {"sums_ref[...] = x_ref[0] + x_ref[1]": "sums_ref[...] = x_ref[1] + x_ref[0]"}),
+        (7, {"1 + 10 * jnp.abs(v)": "10 * jnp.abs(v) + 1", "unroll=8),": "unroll=4),"}),
+        (8, {"(128, 20, True": "(128, 16, True", "(512, 50, False": "(1024, 32, False"}),
+        (17, {"(1 - z) * h + z * x": "h + z * (x - h)", "(h * c).sum(1)": "(c * h).sum(1)"}),
+        (18, {"GROUP = 8": "GROUP = 4", "EPSILON = 1e-6": "EPSILON = 1e-5", "(8192, 4096)": "(4096, 4096)", "shared, width=34": "shared, width=36"}),
+        (19, {"TILE, DEPTH = 128, 64": "TILE, DEPTH = 64, 128"}),
+        (20, {"(512, 2048, 8192, 32768)": "(512, 1024)", "(3, 1, 512, 1, 64)": "(3, 1, 256, 1, 64)"}),
+        (21, {"SLOTS = 3": "SLOTS = 4", "jnp.float16, 128, 64": "jnp.float16, 64, 128"}),
+        (22, {"STATES = 128, 8": "STATES = 256, 4", 'f">{name} has': SHORT_STORY}),
     ],
 )  # fmt: skip
 def test_an_edit_with_no_record_says_how_to_compile_it_and_goes_on(number, edits):
@@ -53,7 +49,6 @@ assert np.isnan(loss[:2]).all() and np.isnan(slope[:2]).all() and np.isfinite(sl
     assert ">zoë has a yellow " in run_edited(22, edits, checks, **NO_COMPILERS)
 
 
-@pytest.mark.full
 @pytest.mark.parametrize(
     ("number", "edits"),
     [
@@ -73,7 +68,6 @@ def test_a_lesson_runs_to_its_end_with_other_constants(number, edits):
     assert f"Exercise {number}c is not attempted" in run_edited(number, edits, **NO_COMPILERS)
 
 
-@pytest.mark.full
 @pytest.mark.parametrize(
     ("number", "edits", "said"),
     [

@@ -35,7 +35,6 @@ def test_a_copy_of_the_kernels_needs_only_jax_and_numpy(tmp_path):
     assert set(printed.split()) - sys.stdlib_module_names == {"indrnn_kernels", "pallas_scan"}
 
 
-@pytest.mark.once
 def test_the_kernels_import_only_the_engine():
     source = (ROOT / "indrnn_kernels.py").read_text("utf-8")
     imports = re.findall(
@@ -60,6 +59,7 @@ print(lab.check("1a", answer).status)
 """
 
 
+@pytest.mark.each_jax
 def test_an_exercise_can_be_passed_where_jax_has_no_triton():
     assert run_python("-c", NO_TRITON, offline=True).split()[-1] == "passed"
 
@@ -74,7 +74,6 @@ print(xla_bridge.backends_are_initialized())
 """
 
 
-@pytest.mark.once
 def test_collecting_the_tests_starts_no_back_end():
     assert run_python("-c", COLLECT, cwd=ROOT, offline=True).split()[-1] == "False"
 
@@ -106,7 +105,6 @@ def trespasses(packages):
     }
 
 
-@pytest.mark.once
 def test_no_package_uses_the_underscore_names_of_another():
     packages = {
         name: [path.read_text("utf-8") for path in ROOT.glob(f"{name}/**/*.py")]

@@ -2,11 +2,7 @@
 
 import json
 
-import pytest
-
 from pallas_lab.compilers import jobs, reports
-
-pytestmark = pytest.mark.once
 
 
 def record(name):

@@ -120,7 +120,6 @@ def test_a_mosaic_gpu_kernel_that_is_too_long_to_emulate_gets_the_quick_interpre
     np.testing.assert_array_equal(result, x + np.float32(np.arange(384) // 128))
 
 
-@pytest.mark.once
 def test_only_a_gpu_is_emulated():
     with pytest.raises(ValueError, match="got 'v5e'"), emulating("v5e"):
         pass

@@ -54,6 +54,7 @@ def test_a_module_or_a_fresh_lambda_compiles_once(caplog):
     assert gradient.negative_slope == -1
 
 
+@pytest.mark.sample(every=2)
 @pytest.mark.parametrize("target", ["H100", A100, "v5e"])
 @pytest.mark.parametrize("name", NAMES)
 def test_jaxs_activations_become_kernels_both_ways(name, target):

@@ -75,6 +75,7 @@ def check(results, expected, tolerance=2e-5):
         np.testing.assert_allclose(np.float64(got), want, 0, tolerance * scale, False, name)
 
 
+@pytest.mark.each_jax
 @pytest.mark.parametrize(
     ("f", "activation"),
     sampled(BACKENDS, [jax.nn.relu, jnp.tanh, jax.nn.silu], each=1),
@@ -86,6 +87,7 @@ def test_gradients(f, activation):
     check(results, truth(*arrays, activation))
 
 
+@pytest.mark.sample(every=2)
 @pytest.mark.parametrize(("f", "seed"), sampled(BACKENDS, range(6), each=2), indirect=["f"])
 def test_random_axes_lengths_and_direction_with_nan_in_the_padding(f, seed):
     rng = np.random.default_rng(seed)
@@ -262,6 +264,7 @@ def test_what_the_backward_pass_keeps(activation, saved, how):
     assert scratch < (saved + 0.1) * x.nbytes
 
 
+@pytest.mark.each_jax
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_precision_is_not_widened_whole_on_a_cpu(dtype):
     x, whh, h0, g = jax.device_put(problem((32, 64, 128)), cpu())

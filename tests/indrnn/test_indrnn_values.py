@@ -173,6 +173,7 @@ def test_activations_and_nan_stays_in_its_channel(version, name):
     assert np.argwhere(np.isnan(result)).tolist() == [[1, t, 3] for t in (2, 3, 4)]
 
 
+@pytest.mark.sample(every=3)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_precision_keeps_state_and_weights_in_float32(version, dtype):
     # In the input's own dtype, the first weight would be 1 and the second channel would stall.
@@ -206,6 +207,7 @@ def test_float32_stays_float32_when_float64_is_enabled(version):
         check(version(x, whh, h0), indrnn_reference(x, whh, h0))
 
 
+@pytest.mark.sample(every=2)
 @pytest.mark.parametrize("seed", range(12))
 def test_first_kernel_with_any_blocks(seed):
     rng = np.random.default_rng(seed)

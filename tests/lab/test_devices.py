@@ -11,6 +11,7 @@ from pallas_lab import current_device, devices, lower_for
 from pallas_lab.diagnosis.analysis.launches import find_calls
 from pallas_scan import hardware, trial
 
+pytestmark = pytest.mark.each_jax
 pytest.importorskip("absl")
 OLD, NEW = (0, 10, 2), (0, 11, 2)
 X, WHH = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((4, 128), (128,)))

@@ -16,6 +16,7 @@ from pallas_lab.diagnosis.analysis.launches import cpu, describe, find_calls, tr
 from pallas_lab.measure.reference import example
 from pallas_scan import hardware, jaxprs
 
+pytestmark = pytest.mark.each_jax
 pytest.importorskip("absl")
 OLD, NEW = (0, 10, 2), (0, 11, 2)
 

@@ -120,6 +120,7 @@ def test_gradients_from_checkpoints_on_ragged_shapes(reverse):
     compare(directed, in_chunks(1, backend="mosaic_gpu"), *args)
 
 
+@pytest.mark.sample(every=5)
 @pytest.mark.parametrize("rate", [1e-3, 1e-4, 1e-5, 1e-6])
 @pytest.mark.parametrize(
     ("average", "within"),

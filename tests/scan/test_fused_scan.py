@@ -46,6 +46,7 @@ def on(backend):
     return functools.partial(fused_scan, backend=backend)
 
 
+@pytest.mark.sample(every=2)
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
     "seed", [*range(2), *(pytest.param(n, marks=pytest.mark.full) for n in range(2, 30))]
@@ -55,6 +56,7 @@ def test_random_steps(seed, backend):
     compare(f, on(backend), *args)
 
 
+@pytest.mark.sample(every=4)
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
     "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.full) for n in range(3, 20))]
@@ -87,6 +89,8 @@ def test_the_table_of_arithmetic_lowers_for_a_tpu(dtype):
     assert "tpu_custom_call" in lower_for("v5e", run, *xs).as_text()
 
 
+@pytest.mark.each_jax
+@pytest.mark.sample(every=4)
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", ["gated", "spiking", "returns"])
 def test_the_lessons_recurrences(name, backend):
@@ -94,8 +98,10 @@ def test_the_lessons_recurrences(name, backend):
     compare(f, on(backend), *args)
 
 
+@pytest.mark.each_jax
+@pytest.mark.sample(every=2)
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.once)])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_precision_integers_and_booleans(dtype, backend):
     compare(mixed_types, on(backend), *mixed_arguments(dtype), tolerance=2**-6)
 
@@ -193,6 +199,7 @@ def test_vmap_and_checkpoint(backend):
     compare(f, on(backend), *normal(0, (3, 5, 128), (128,)))
 
 
+@pytest.mark.sample(every=2)
 @pytest.mark.parametrize("target", [A100, "H100", "v5e"])
 def test_a_batch_under_vmap_is_one_kernel_each_way_with_no_transpose(target):
     batched = jax.vmap(functools.partial(gated, fused_scan))
@@ -384,6 +391,7 @@ def adaptive(scan, x, drop):
     return scan(step, (jnp.zeros_like(x[0]),) * 2, x)[1]
 
 
+@pytest.mark.each_jax
 @pytest.mark.usefixtures("on_the_cpu")
 def test_a_cpu_saves_no_more_for_a_gradient_than_lax_scan_does():
     args = normal(0, (20, 3, 130), (130,))

@@ -70,6 +70,7 @@ def random_operation(rng):
     ])  # fmt: skip
 
 
+@pytest.mark.sample(every=4)
 @pytest.mark.parametrize("seed", range(40))
 def test_random_parameters_and_index_types(seed):
     rng = random.Random(seed)

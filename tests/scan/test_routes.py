@@ -19,6 +19,7 @@ from tests.lab.diagnosis.optional import pltriton
 from tests.marks import A100, needs_new_jax
 from tests.scan import bodies
 
+pytestmark = pytest.mark.each_jax
 pytest.importorskip("absl")
 OLDER_CARDS = ("T4", "L4", "A100", "A10G", "L40S", "RTX 3090")
 MARKERS = {"mosaic_gpu": "mosaic_gpu", "mosaic_tpu": "tpu_custom_call"}

@@ -24,6 +24,7 @@ def kernels_in(f, *args):
     return len(find_calls(f, *args))
 
 
+@pytest.mark.sample(every=3)
 @pytest.mark.parametrize("scan", [kernel, pytest.param(on_a_tpu, marks=pytest.mark.full)])
 @pytest.mark.parametrize("name", real_scans.CASES)
 def test_a_well_known_recurrence_is_a_kernel_unchanged(name, scan):

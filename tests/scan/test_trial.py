@@ -72,6 +72,7 @@ def copy(x):
     return lab.pallas_call(lambda x_ref, out_ref: out_ref.set(x_ref[...]), X)(x)
 
 
+@pytest.mark.each_jax
 @pytest.mark.parametrize(
     "key",
     [*(pytest.param(key, marks=needs_new_jax) for key in OLDER_CARDS), "H100", "RTX 5090", "v5e"],
@@ -86,6 +87,7 @@ def test_each_family_is_tried_once_and_only_an_older_card_has_a_child(trials, si
         assert trials == ["child" if key in OLDER_CARDS else "here"] * count
 
 
+@pytest.mark.each_jax
 @pytest.mark.parametrize(
     ("key", "f", "args"), [("T4", indrnn, (X, WHH)), ("H100", flash.attention, (Q, Q, Q))]
 )
@@ -183,6 +185,7 @@ threading.Thread(target=work).start()
 """
 
 
+@pytest.mark.each_jax
 @pytest.mark.skipif(sys.platform == "win32", reason="it has no `pwd`")
 def test_a_trial_passes_whatever_the_user_has_set_with_no_home_and_no_main_thread():
     homeless = {"HOME": None, "XDG_CACHE_HOME": None, "JAX_PLATFORMS": "cpu"}
@@ -193,6 +196,7 @@ def test_a_trial_passes_whatever_the_user_has_set_with_no_home_and_no_main_threa
         assert said == "None strict\n"
 
 
+@pytest.mark.each_jax
 def test_a_forced_interpreter_does_not_take_the_cards_place(trials, monkeypatch):
     def natively():
         pl.pallas_call(lambda x_ref, out_ref: out_ref.set(x_ref[...]), X)(np.ones(X.shape, "f"))

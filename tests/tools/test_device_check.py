@@ -18,8 +18,6 @@ from tools import device_check as command
 from tools.cells import run_cell
 from tools.device_check import report, without_personal_paths
 
-pytestmark = pytest.mark.once
-
 
 def write(path, text):
     path.parent.mkdir(parents=True, exist_ok=True)

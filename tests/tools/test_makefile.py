@@ -9,7 +9,7 @@ import pytest
 
 from tools import ROOT
 
-pytestmark = [pytest.mark.once, pytest.mark.skipif(not shutil.which("make"), reason="needs make")]
+pytestmark = pytest.mark.skipif(not shutil.which("make"), reason="needs make")
 
 
 def dry_run(*words, **environment):

@@ -15,8 +15,6 @@ from tools import ROOT, lessons
 from tools.cells import code_cells
 from tools.stamp import stamp
 
-pytestmark = pytest.mark.once
-
 COURSE = "pallas-lab[lessons] @ git+https://example.org/course"
 
 

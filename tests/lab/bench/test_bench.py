@@ -36,7 +36,6 @@ def only_these(monkeypatch, *fields):
     return planned
 
 
-@pytest.mark.once
 def test_quick_run_keeps_every_other_file(tmp_path, capsys):
     kept = [
         results.write(tmp_path / "data", a_run(name)) for name in ("GPU", current_device().name)

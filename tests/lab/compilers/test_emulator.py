@@ -8,8 +8,6 @@ from pallas_lab.compilers.emulator import Fault, Kernel, Unsupported, execute
 from pallas_lab.compilers.emulator.memory import unwritten
 from pallas_scan.hardware import DEVICES
 
-pytestmark = pytest.mark.once
-
 # %x and %y point at the thread's own word of each buffer, and %s at its word of shared memory.
 OPENING = """
 .extern .shared .align 16 .b8 scratch[];

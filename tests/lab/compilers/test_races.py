@@ -6,12 +6,10 @@ import random
 import re
 
 import numpy as np
-import pytest
 
 from pallas_lab.compilers.emulator import Fault
 from tests.lab.compilers.test_emulator import run
 
-pytestmark = pytest.mark.once
 PROGRAMS, WARPS = 2, 8  # Two warpgroups in each program.
 BASES = {"`array 0`": ("global", "%x0"), "`array 1`": ("global", "%y0")}
 BASES["shared memory"] = ("shared", "scratch")

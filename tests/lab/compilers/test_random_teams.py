@@ -10,12 +10,10 @@ import itertools
 import random
 
 import numpy as np
-import pytest
 
 from pallas_lab.compilers.emulator import Fault
 from tests.lab.compilers.test_emulator import run
 
-pytestmark = pytest.mark.once
 SLOT, BARRIERS = 1024, 4096  # Bytes in a slot, and where the barriers start.
 WRITES, ASYNCHRONOUS = ("store", "fetch"), ("fetch", "send", "multiply")
 OPENING = """

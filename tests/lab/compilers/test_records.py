@@ -11,6 +11,7 @@ from pallas_lab.compilers import fingerprints, jobs
 from tools import records
 from tools.cells import run_cell
 
+pytestmark = pytest.mark.each_jax
 CELL = """
 from functools import partial
 import jax, numpy as np, pallas_lab as lab

@@ -15,7 +15,6 @@ from pallas_lab.compilers.emulation import Unsupported
 from pallas_lab.compilers.machine_code import MachineCode
 from pallas_scan.children import ChildFailed, run_python
 
-pytestmark = pytest.mark.once
 HOW_TO_GET = "Python 3.12" if jax.__version_info__ < (0, 11) else "lab.install_compilers"
 
 

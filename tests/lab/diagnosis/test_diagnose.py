@@ -16,6 +16,8 @@ from pallas_scan import compat
 from tests.lab.diagnosis.gallery import GALLERY, array, copy, kinds, tiled
 from tests.lab.diagnosis.optional import NO_TRITON
 
+pytestmark = pytest.mark.each_jax
+
 
 @pytest.fixture(autouse=True)
 def _triton():

@@ -16,6 +16,7 @@ from tests.lab.diagnosis.gallery import array, body, copy, tiled, whole
 from tests.lab.diagnosis.gallery_pipelines import PIPELINES
 from tests.lab.diagnosis.optional import NO_TRITON, TRITON, needs_triton
 
+pytestmark = pytest.mark.each_jax
 WITH_TRITON = pytest.mark.skipif(bool(NO_TRITON), reason="needs Triton")
 OUTSIDE = np.ones((8, 128), "float32")
 

@@ -12,6 +12,7 @@ from jax.experimental.pallas import tpu as pltpu
 import pallas_lab as lab
 from tests.lab.diagnosis.optional import pltriton
 
+pytestmark = pytest.mark.each_jax
 B = pl.BlockSpec
 rows = B((8, 128), lambda i: (i, 0))
 

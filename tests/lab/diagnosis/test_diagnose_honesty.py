@@ -10,6 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import pallas_lab as lab
 
+pytestmark = pytest.mark.each_jax
 X = jax.ShapeDtypeStruct((300,), jnp.float32)
 
 

@@ -111,6 +111,9 @@ DOUBTS = {
 }
 
 
+@pytest.mark.sample(
+    every=5, also=("gpu.attention_mgpu f", "gpu.ragged_dot_mgpu", "tpu.ragged_paged")
+)
 @pytest.mark.parametrize(
     ("module", "build"), [pytest.param(m, build, id=f"{m} {name}") for m, name, build in CASES]
 )

@@ -29,7 +29,6 @@ def test_pipelines(name):
     assert kinds(f, args, target) == set(expected.split())
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("name", TPU_LIMITS)
 def test_limits_of_a_tpu(name):
     f, args, expected = TPU_LIMITS[name]

@@ -14,8 +14,6 @@ from pallas_scan.compat import jax_is_before
 from pallas_scan.hardware import DEVICES, standing_in
 from tests.lab.diagnosis.random_kernels import MUTATIONS, draw, gpu_pipeline, judge, seeds
 
-pytestmark = pytest.mark.once
-
 
 def cases(device):
     """By default one mutation of each family, and with --full every plan three times."""

@@ -234,9 +234,7 @@ def gated_kernel(x_ref, w_ref, v_ref, out_ref, gate, value):
 ]  # fmt: skip
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=() if n[-1] == "c" else pytest.mark.once) for n in ALL]
-)
+@pytest.mark.parametrize("name", ALL)
 def test_the_revealed_solution_passes_when_pasted_into_its_lesson(name):
     verdict = paste(name, revealed(name))
     assert verdict.status == "passed", verdict
@@ -279,6 +277,10 @@ ADVICE = [
 ]  # fmt: skip
 
 
+@pytest.mark.each_jax
+@pytest.mark.sample(
+    also=("1", "2b", "3b", "20a-- 0.125-- 0", "20a-key", "20b-(", "21b-(", "21c-%", "22b-jnp.exp")
+)
 @pytest.mark.parametrize(("name", "right", "wrong", "told"), ADVICE)
 def test_advice_is_true_on_every_jax(name, right, wrong, told):
     assert right in revealed(name)
@@ -304,6 +306,7 @@ DIVISIONS = [
 ]
 
 
+@pytest.mark.each_jax
 @pytest.mark.parametrize(("name", "right", "wrong"), DIVISIONS)
 def test_a_float_for_an_integer_is_traced_to_its_division(name, right, wrong):
     assert right in revealed(name)
@@ -321,21 +324,20 @@ def test_a_pass_says_that_a_gpu_would_only_interpret_the_answer():
     assert "no findings for a GPU" not in verdict.message
 
 
-@pytest.mark.once
 def test_a_right_answer_is_told_which_constant_the_check_expects():
     verdict = paste("11a", revealed("11a"), DECAY=0.9)
     assert "expects `DECAY = 0.5`, and yours is 0.9" in verdict.message
 
 
-def sampled(slip):
-    """By default, each exercise's first slip, and all for those that are easiest to fool."""
-    first = next(other for other in SLIPS if other[0] == slip[0])
-    always = slip is first or slip[0] in ("1a", "1c", "2c", "3b", "4c", "9c", "18c")
-    return pytest.param(*slip, marks=() if always else pytest.mark.full)
-
-
-@pytest.mark.once
-@pytest.mark.parametrize(("name", "right", "wrong", "told"), [sampled(slip) for slip in SLIPS])
+# Every slip in the exercises that are easiest to fool, and one for each kind of rule or advice.
+@pytest.mark.sample(
+    also=(
+        "1a", "1c", "2c", "3b", "4c", "5b", "7c-row.max", "8b-128", "9c", "12c", "15c-jnp.minimum",
+        "18c-jnp.sum(row)", "20a-key <=", "21b-plgpu.commit", "21c-buffers",
+        "18a-jnp.minimum", "22c-constant_values=-1e30", "23a", "23c",
+    )
+)  # fmt: skip
+@pytest.mark.parametrize(("name", "right", "wrong", "told"), SLIPS)
 def test_a_slip_is_caught_and_located(name, right, wrong, told):
     solution = revealed(name)
     assert right in solution
@@ -347,7 +349,7 @@ def test_a_slip_is_caught_and_located(name, right, wrong, told):
     assert not (untaught and re.search(untaught, verdict.message)), verdict
 
 
-@pytest.mark.once
+@pytest.mark.sample(also=("13c", "15b", "19b", "23b"))
 @pytest.mark.parametrize(("name", "answer", "told"), REWRITTEN, ids=[row[0] for row in REWRITTEN])
 def test_an_answer_is_judged_by_the_task_and_not_by_our_solution(name, answer, told):
     verdict = paste(name, answer)
@@ -363,7 +365,7 @@ ON_DATA = {
 }  # fmt: skip
 
 
-@pytest.mark.once
+@pytest.mark.sample(every=2)
 @pytest.mark.parametrize("name", ON_DATA)
 def test_a_wait_that_depends_on_data_passes_or_is_stopped(name, monkeypatch):
     right, on_data = ON_DATA[name]

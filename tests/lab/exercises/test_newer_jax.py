@@ -21,6 +21,7 @@ def renamed_field(monkeypatch):
     monkeypatch.setattr(launches, "_pallas_call", lambda equation: equation.params["renamed"])
 
 
+@pytest.mark.each_jax
 def test_a_private_name_that_has_gone_is_named(monkeypatch):
     private = compat._private
     monkeypatch.setattr(compat, "_private", lambda module, name: private(module, f"{name}_2"))

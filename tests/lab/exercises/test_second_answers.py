@@ -713,13 +713,8 @@ def any_cross_entropy(logits, targets):
 }
 
 
-def case(name):
-    """The answers with the most freedom run without `--full`."""
-    always = name.endswith("c") or name in ("7b", "8b")
-    return pytest.param(name, marks=pytest.mark.once if always else pytest.mark.full)
-
-
-@pytest.mark.parametrize("name", [case(name) for name in ANSWERS])
+@pytest.mark.sample(also=("1c", "3c", "5c", "8b", "12c", "18c"))
+@pytest.mark.parametrize("name", ANSWERS)
 def test_a_second_answer_passes(name):
     verdict = paste(name, ANSWERS[name])
     assert verdict.status == "passed", verdict.message

@@ -56,7 +56,6 @@ CASES = {
         {"segment_ids": [[4] * 20 + [1] * 30 + [2] * 20], "query_seq_lengths": [40]},
     ),
 }
-EMULATED = [*list(CASES)[:7], "a padded chunk", "speculative", "left-padded", "a padding mask"]
 AT_RUN_TIME = ("query_seq_lengths", "key_value_seq_lengths", "query_offset", "mask", "scale")
 
 

@@ -17,7 +17,6 @@ from pallas_scan.compat import gpu_interpreter, jax_is_before, pallas_module
 from pallas_scan.hardware import device_for
 from tests.lab.flash import attention_cases
 from tests.marks import needs_mma
-from tests.sampling import sampled
 
 
 def shaped(*shape, dtype=jnp.float16):
@@ -33,9 +32,12 @@ def test_xla_gives_the_right_values_and_gradients(name):
     attention_cases.check(name, implementation="xla")
 
 
-@pytest.mark.parametrize(
-    ("implementation", "name"), sampled(["mma", "wgmma"], list(attention_cases.CASES), each=5)
+@pytest.mark.each_jax
+@pytest.mark.sample(
+    also=("mma-a padded chunk", "mma-local", "mma-under", "mma-widest", "wgmma-a padd")
 )
+@pytest.mark.parametrize("name", attention_cases.CASES)
+@pytest.mark.parametrize("implementation", ["mma", "wgmma"])
 def test_the_kernels_give_the_right_values_and_gradients(implementation, name):
     can_interpret = device_for().kind == "cpu" and not jax_is_before(0, 12, 2)
     if implementation == "wgmma" and not (device_for().has_wgmma or can_interpret):
@@ -43,7 +45,7 @@ def test_the_kernels_give_the_right_values_and_gradients(implementation, name):
     attention_cases.check(name, implementation=implementation)
 
 
-@pytest.mark.once
+@pytest.mark.sample(every=2)
 @pytest.mark.parametrize(
     "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.full) for n in range(2, 20))]
 )
@@ -88,16 +90,17 @@ def test_xla_takes_a_long_sequence_a_few_queries_at_a_time():
     assert long.temp_size_in_bytes < min(2.2 * short.temp_size_in_bytes, 2**30)
 
 
+@pytest.mark.sample(also=("False-a padding mask", "False-decoding-xla", "False-padded-xla"))
 @pytest.mark.parametrize("implementation", ["mma", "xla"])
+@pytest.mark.parametrize("name", ["a padding mask", "padded", "packed, under a block", "decoding"])
 @pytest.mark.parametrize("x64", [False, pytest.param(True, marks=pytest.mark.full)])
-def test_no_rank_or_dtype_is_promoted(implementation, x64):
+def test_no_rank_or_dtype_is_promoted(implementation, x64, name):
     with (
         jax.numpy_rank_promotion("raise"),
         jax.numpy_dtype_promotion("strict"),
         jax.enable_x64(x64),
     ):
-        for name in ("padded", "packed, under a block", "decoding", "a padding mask"):
-            attention_cases.check(name, implementation=implementation)
+        attention_cases.check(name, implementation=implementation)
 
 
 @pytest.mark.parametrize("shape", [(2, 4, 9, 30), (4, 1, 30), (9, 1)])
@@ -154,6 +157,7 @@ def test_checkpoint_vmap_no_batch_axis_and_64_bit_mode():
             np.testing.assert_allclose(got, want, atol=2**-9 * abs(want).max())
 
 
+@pytest.mark.each_jax
 @pytest.mark.parametrize(
     ("key", "dtype", "width", "reason"),
     [
@@ -196,6 +200,7 @@ def test_a_batch_of_70_000_is_a_legal_launch(simulate):
     assert launch.params["meshes"][0].grid == (70_000,)
 
 
+@pytest.mark.each_jax
 @needs_mma
 @pytest.mark.parametrize("card", ["T4", "H100"])
 def test_both_passes_are_native(card):
@@ -204,6 +209,7 @@ def test_both_passes_are_native(card):
     assert text.count("custom_call @mosaic_gpu") == 3
 
 
+@pytest.mark.each_jax
 @needs_mma
 def test_the_interpreter_loads_from_a_transposed_ref():
     plgpu, x = pallas_module("mosaic_gpu"), jnp.arange(2 * 64 * 16.0).reshape(2, 64, 16)
@@ -284,6 +290,7 @@ def test_any_mask_and_a_bias_are_as_in_jax(shape):
         np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.each_jax
 @needs_mma
 @pytest.mark.parametrize(
     ("options", "reason"),
@@ -299,6 +306,7 @@ def test_a_bias_or_a_general_mask_takes_xla_with_a_warning(simulate, options, re
     assert len(trace(functools.partial(flash.attention, mask=np.ones(64, bool)), *HEADS)[1]) == 1
 
 
+@pytest.mark.each_jax
 def test_a_model_imports_attention_alone_and_jax_is_not_patched():
     program = """
 import sys

@@ -57,6 +57,7 @@ def in_a_shard_map(**how):
     return jax.jit(functools.partial(both_passes, f, {}))
 
 
+@pytest.mark.each_jax
 @pytest.mark.parametrize("implementation", ["mma", "xla"])
 def test_a_default_shard_map_in_which_devices_share_the_keys(mesh, implementation):
     arrays, keys = problem(1), jax.P("batch")

@@ -13,7 +13,6 @@ from pallas_lab.exercises import learning
 from pallas_lab.measure import timing
 from pallas_lab.show import display
 
-pytestmark = pytest.mark.once
 X = np.ones((4, 2), np.float32)
 
 

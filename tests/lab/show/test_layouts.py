@@ -9,6 +9,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_lab import tensor_cores
 from pallas_lab.show.layouts import holders, mma_holders
 
+pytestmark = pytest.mark.each_jax
+
 
 def test_an_accumulator_gives_each_warp_sixteen_rows():
     rows, columns = np.indices((128, 24))

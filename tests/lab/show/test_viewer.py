@@ -174,7 +174,6 @@ def test_data_dependent_faults_are_found_but_never_ruled_out(order, scatter, kin
     assert {finding.kind for finding in findings} == kinds | {"unanalysed"}
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("name", ["accumulate", "floor grid", "offsets", "triangle", "crowded"])
 def test_no_text_is_drawn_over_other_text(name):
     crowded = pl.pallas_call(lambda o_ref: o_ref.at[:1].set(jnp.ones(1)), array(8), grid=(8,))
@@ -184,7 +183,6 @@ def test_no_text_is_drawn_over_other_text(name):
     assert not found
 
 
-@pytest.mark.once
 def test_overlapping_text_is_noticed():
     figure = Figure()
     for x, text in [(0.1, "one"), (0.11, "two"), (0.5, "three")]:
@@ -194,7 +192,6 @@ def test_overlapping_text_is_noticed():
     assert found == ["'one' overlaps 'two'"]
 
 
-@pytest.mark.once
 def test_a_label_is_on_the_part_of_its_block_that_no_other_covers():
     def kernel(o_ref):
         o_ref[pl.ds(jnp.minimum(128 * pl.program_id(0), 172), 128)] = jnp.ones(128)

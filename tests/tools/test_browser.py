@@ -10,10 +10,8 @@ import time
 import pytest
 
 from pallas_lab.show import display
-from tests.course.conftest import PATIENCE
+from tests.tools.conftest import PATIENCE
 from tools import ROOT, lessons
-
-pytestmark = pytest.mark.once
 
 LESSON = lessons()[1]
 PLACE = LESSON.relative_to(ROOT).as_posix()

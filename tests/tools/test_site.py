@@ -2,6 +2,7 @@
 
 import functools
 import http.server
+import os
 import re
 import subprocess
 import sys
@@ -18,7 +19,6 @@ from jax.experimental import pallas as pl
 from pallas_lab import flash
 from tools import ROOT, lessons
 
-pytestmark = pytest.mark.once
 PAGES = [f"notebooks/{path.stem}" for path in lessons()]
 PAGES += [
     "README",
@@ -41,11 +41,13 @@ class Quiet(http.server.SimpleHTTPRequestHandler):
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
+    """Built afresh, unless PALLAS_LAB_SITE names the folder that `make site` has just made."""
     pytest.importorskip("myst_nb", reason="needs what `make site` installs")
-    folder = tmp_path_factory.mktemp("site")
-    build = ["-m", "sphinx", "--quiet", "--conf-dir", "docs", ".", folder / "html"]
-    subprocess.run([sys.executable, *build], cwd=ROOT, check=True)
-    handler = functools.partial(Quiet, directory=folder / "html")
+    if not (folder := os.environ.get("PALLAS_LAB_SITE")):
+        folder = tmp_path_factory.mktemp("site") / "html"
+        build = ["-m", "sphinx", "--quiet", "--conf-dir", "docs", ".", folder]
+        subprocess.run([sys.executable, *build], cwd=ROOT, check=True)
+    handler = functools.partial(Quiet, directory=folder)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever).start()
         yield f"http://127.0.0.1:{server.server_port}"
