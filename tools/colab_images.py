@@ -16,7 +16,7 @@ import tempfile
 from pathlib import Path
 
 COMMON = (
-    "pip==26.2.2 numpy==2.1.3 scipy==1.16.3 matplotlib==3.10.0 pandas==2.2.3 scikit-learn==1.6.1 "
+    "pip==26.2.2.* numpy==2.1.3 scipy==1.16.3 matplotlib==3.10.0 pandas==2.2.3 scikit-learn==1.6.1 "
     "joblib==1.6.0 tqdm==4.67.3 absl-py==2.0.0 cloudpickle==3.1.2 optax==0.2.8 ml_dtypes==0.6.0 "
     "ipython==7.34.0 ipykernel==6.17.1 ipywidgets==7.7.1 traitlets==5.7.1 jupyter_client==7.4.9 "
     "nbclient==0.10.4 setuptools==80.10.2 jax==0.11.1 jaxlib==0.11.1 huggingface_hub==1.33.0 "
