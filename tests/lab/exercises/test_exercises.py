@@ -332,8 +332,8 @@ def test_a_right_answer_is_told_which_constant_the_check_expects():
 # Every slip in the exercises that are easiest to fool, and one for each kind of rule or advice.
 @pytest.mark.sample(
     also=(
-        "1a", "1c", "2c", "3b", "4c", "5b", "7c-row.max", "8b-128", "9c", "12c", "15c-jnp.minimum",
-        "18c-jnp.sum(row)", "20a-key <=", "21b-plgpu.commit", "21c-buffers",
+        "1a", "1c", "2c", "3b", "4c", "5b", "7b-return", "7c-row.max", "8b-128", "9c", "12c",
+        "15c-jnp.minimum", "18c-jnp.sum(row)", "20a-key <=", "21b-plgpu.commit", "21c-buffers",
         "18a-jnp.minimum", "22c-constant_values=-1e30", "23a", "23c",
     )
 )  # fmt: skip
