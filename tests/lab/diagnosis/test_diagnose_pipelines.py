@@ -43,6 +43,7 @@ def test_limits_of_a_tpu(name):
         ("copy rows", "T4", "needs an Ampere or newer"),
         ("copy rows", "H100", "pass a `plgpu.Barrier`"),
         ("bulk store", "L4", "needs a Hopper or newer"),
+        ("wgmma", "A100", "needs a Hopper GPU"),
         ("80 KiB shared", "T4", "80 KiB of shared memory"),
     ],
 )
