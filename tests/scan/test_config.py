@@ -14,10 +14,12 @@ from pallas_lab.measure import tuning
 from pallas_lab.measure.reference import example
 from pallas_scan import dispatch
 from pallas_scan.backends import BACKENDS
+from pallas_scan.compat import small_loops_are_quadratic
 from pallas_scan.hardware import CPU, DEVICES
 from pallas_scan.plan import Plan
 
 pytest.importorskip("absl")
+NARROW_ROWS = 12 if small_loops_are_quadratic() else 6  # There a step costs more, so it takes all.
 
 
 @pytest.mark.parametrize(
@@ -46,7 +48,7 @@ pytest.importorskip("absl")
             "float32",
             Config(rows=8, lanes=128, ahead=8, steps=2048),
         ),
-        ("cpu", "cpu", (12, 1000, 4), "float32", Config(rows=6, lanes=4)),
+        ("cpu", "cpu", (12, 1000, 4), "float32", Config(rows=NARROW_ROWS, lanes=4)),
     ],
 )
 def test_the_default_follows_shape_dtype_and_device(key, backend, shape, dtype, expected):
