@@ -14,7 +14,7 @@ TPU_COMPILER ?=
 # Where `lab.install_compilers()` puts them.
 COMPILERS := $(VENV)-compilers
 # The targets of `make compile-check`.
-CARDS ?= T4 A100 H100 v5e $(if $(findstring --full,$(ARGS)),L4 A10G H200 RTX_5090 v6e)
+CARDS ?= T4 A100 H100 B200 v5e $(if $(findstring --full,$(ARGS)),L4 A10G H200 RTX_5090 v6e)
 BIN := $(VENV)/bin
 READY := $(VENV)/ready$(JAX_EXTRA)
 

@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
+from unittest import mock
 
 import jax
 import numpy as np
@@ -190,6 +191,8 @@ def simulate(target: str | Device) -> Iterator[None]:
     traced and lowered here but not run. As beside a real accelerator, the CPU keeps what
     is committed to it, and what is done under `jax.default_device("cpu")`. Nothing
     lasts beyond the `with`.
+
+    For a GPU, `jax.devices()[0]` has that GPU's `core_count` and `compute_capability`.
     """
     device = find_target(target)
     with contextlib.ExitStack() as stack:
@@ -197,6 +200,10 @@ def simulate(target: str | Device) -> Iterator[None]:
         stack.enter_context(hardware.standing_in(device))
         if device.platform == "cuda" and not BACKENDS["mosaic_gpu"].why_missing():
             stack.enter_context(compat.mosaic_gpu_architecture(_capability))
+        if device.platform == "cuda":
+            capability = ".".join(map(str, device.capability))
+            facts = {"core_count": device.cores, "compute_capability": capability}
+            stack.enter_context(mock.patch.multiple(jax.Device, create=True, **facts))
         yield
 
 

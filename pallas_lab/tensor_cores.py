@@ -82,6 +82,8 @@ def as_left(total: jax.Array) -> jax.Array:
     JAX will not cast `MMA_ACC` to `MMA_LHS`. But each number is in the same thread in both, and
     even in the same order among its registers, so only the label changes.
     """
+    if device_for().kind != "gpu":  # The interpreter's values have no layouts.
+        return total
     plgpu, left = pallas_module("mosaic_gpu"), layout("LHS", total.dtype)
 
     def relabel(_: Any, value: Any) -> Any:

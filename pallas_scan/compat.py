@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Iterator, Sequence
+import types
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -88,31 +89,54 @@ def import_back_ends() -> None:
             pallas_module(name)
 
 
-def _interpret_as_a_read(load: Any) -> None:
-    """`plgpu.load` is `ref[...]` with a layout, which the interpreter knows from JAX 0.11.2."""
-    get = importlib.import_module("jax._src.state.primitives").get_p
-    transposition = importlib.import_module("jax._src.state.types").TransposeTransform
+def _rewrite_when_interpreting(primitive: Any, rewrite: Callable[[Any, Any], list[Any]]) -> None:
+    """Have Mosaic GPU's interpreter replace each such operation with some that it knows."""
     module = importlib.import_module("jax._src.pallas.mosaic_gpu.interpret.jaxpr_interpret")
     original = module.JaxprInterpreter.interpret
 
-    def read(e: Any) -> list[Any]:
-        steps = e.params["tree"].unflatten(e.invars[1:])
-        if not (steps and isinstance(steps[-1], transposition)):
-            return [e.replace(primitive=get, params={"tree": e.params["tree"]})]
-        # The interpreter cannot read a transposed Ref, so read the plain one and transpose that.
-        order, result = steps[-1].permutation, e.outvars[0].aval
-        plain = Var(result.update(shape=[result.shape[order.index(i)] for i in sorted(order)]))
-        tree = jax.tree.structure(steps[:-1])
-        return [
-            e.replace(primitive=get, params={"tree": tree}, outvars=[plain]),
-            e.replace(primitive=jax.lax.transpose_p, params={"permutation": order}, invars=[plain]),
-        ]
-
     def interpret(self: Any, jaxpr: Any, *args: Any) -> Any:
-        equations = [new for e in jaxpr.eqns for new in (read(e) if e.primitive is load else [e])]
-        return original(self, jaxpr.replace(eqns=equations), *args)
+        rewritten = (rewrite(self, e) if e.primitive is primitive else [e] for e in jaxpr.eqns)
+        return original(self, jaxpr.replace(eqns=[e for each in rewritten for e in each]), *args)
 
     module.JaxprInterpreter.interpret = interpret
+
+
+def _load_as_a_read(_: Any, e: Any) -> list[Any]:
+    """`plgpu.load` is `ref[...]` with a layout, which the interpreter knows from JAX 0.11.2."""
+    get = _private("jax._src.state.primitives", "get_p")
+    steps = e.params["tree"].unflatten(e.invars[1:])
+    if not (
+        steps and isinstance(steps[-1], _private("jax._src.state.types", "TransposeTransform"))
+    ):
+        return [e.replace(primitive=get, params={"tree": e.params["tree"]})]
+    # The interpreter cannot read a transposed Ref, so read the plain one and transpose that.
+    order, result = steps[-1].permutation, e.outvars[0].aval
+    plain = Var(result.update(shape=[result.shape[order.index(i)] for i in sorted(order)]))
+    tree = jax.tree.structure(steps[:-1])
+    return [
+        e.replace(primitive=get, params={"tree": tree}, outvars=[plain]),
+        e.replace(primitive=jax.lax.transpose_p, params={"permutation": order}, invars=[plain]),
+    ]
+
+
+def _atomic_as_a_read_and_a_write(interpreter: Any, e: Any) -> list[Any]:
+    """The interpreter runs one program at a time, so no other program can come between the two."""
+    if interpreter.num_threads_per_block > 1:
+        raise NotImplementedError(
+            "Atomics cannot be interpreted in a kernel with several warpgroups. Use `lab.emulate`."
+        )
+    get, swap = (_private("jax._src.state.primitives", name) for name in ("get_p", "swap_p"))
+    ref, steps, value = e.params["args_tree"].unflatten(e.invars)
+    indices, tree = jax.tree.flatten(steps)
+    combine = getattr(jax.lax, f"{e.params['atomic_type'].name.lower()}_p")
+    old, new, unused = (Var(value.aval) for _ in range(3))
+    return [
+        e.replace(primitive=get, params={"tree": tree}, invars=[ref, *indices], outvars=[old]),
+        e.replace(primitive=combine, params={}, invars=[old, value], outvars=[new]),
+        e.replace(
+            primitive=swap, params={"tree": tree}, invars=[ref, new, *indices], outvars=[unused]
+        ),
+    ]
 
 
 @functools.cache
@@ -129,8 +153,9 @@ def teach_interpreters() -> None:
     primitive = functools.partial(_private, "jax._src.pallas.mosaic_gpu.primitives")
     if hasattr(plgpu, "mma"):
         mlir.register_lowering(primitive("mma_p"), mlir.lower_fun(mma, False), platform="cpu")
+    _rewrite_when_interpreting(primitive("atomic_store_p"), _atomic_as_a_read_and_a_write)
     if jax_is_before(0, 11, 2):
-        _interpret_as_a_read(primitive("load_p"))
+        _rewrite_when_interpreting(primitive("load_p"), _load_as_a_read)
         cast = importlib.import_module("jax._src.pallas.mosaic_gpu.core").layout_cast_p
         mlir.register_lowering(cast, lambda _, value, **layout: [value], platform="cpu")
 
@@ -215,17 +240,42 @@ _DEFAULT_SETTINGS = {
 
 
 @contextlib.contextmanager
-def default_settings() -> Iterator[None]:
+def default_settings(keeping: Collection[str] = ()) -> Iterator[None]:
     """A context in which this thread ignores the user's `jax.config`, and a forced interpreter."""
     config = importlib.import_module("jax._src.config")
     settings = getattr(config, "config_states", {})
     with contextlib.ExitStack() as stack:
         stack.enter_context(jax.transfer_guard("allow"))
-        for name in _DEFAULT_SETTINGS.keys() & settings.keys():
+        for name in (_DEFAULT_SETTINGS.keys() & settings.keys()).difference(keeping):
             stack.enter_context(settings[name](_DEFAULT_SETTINGS[name]))
         if forced := getattr(config, "pallas_tpu_interpret_mode_context_manager", None):
             stack.callback(forced.set_local, forced.swap_local(None))
         yield
+
+
+def tracing_settings() -> dict[str, Any]:
+    """The settings that decide what a function traces to, with their values in this thread."""
+    names = {*_private("jax._src.config", "trace_context_names")(), "jax_default_prng_impl"}
+    names -= {"jax_default_device", "jax_disable_jit", "jax_enable_pgle", "jax_no_execution"}
+    return {name: value for name, value in jax.config.values.items() if name in names}
+
+
+def jit_options(jitted: Any) -> dict[str, Any]:
+    """Those of the arguments given to `jax.jit` that change how the function is traced."""
+    info = jitted._jit_info
+    return {name: getattr(info, name) for name in ("static_argnums", "static_argnames", "inline")}
+
+
+@contextlib.contextmanager
+def with_a_cuda_version() -> Iterator[None]:
+    """JAX's own attention kernel asks for CUDA's version as it is traced, even with no CUDA."""
+    module: Any = pallas_module("ops.gpu.attention_mgpu")
+    original = getattr(module, "cuda_versions", None)
+    module.cuda_versions = original or types.SimpleNamespace(cuda_runtime_get_version=lambda: 13000)
+    try:
+        yield
+    finally:
+        module.cuda_versions = original
 
 
 def _architecture_module() -> Any:

@@ -62,6 +62,7 @@ DEVICES = {
     "H100": Device("NVIDIA H100", "cuda", HOPPER, 132, 232_448, 2048, 3352),
     "H100 PCIe": Device("NVIDIA H100 PCIe", "cuda", HOPPER, 114, 232_448, 2048, 2000),
     "H200": Device("NVIDIA H200", "cuda", HOPPER, 132, 232_448, 2048, 4800),
+    "B200": Device("NVIDIA B200", "cuda", (10, 0), 148, 232_448, 2048, 8000),
     "RTX 5090": Device("NVIDIA GeForce RTX 5090", "cuda", (12, 0), 170, 101_376, 1536, 1792),
     "RTX PRO 6000": Device("NVIDIA RTX PRO 6000", "cuda", (12, 0), 188, 101_376, 1536, 1792),
     "v5e": Device("TPU v5 lite", "tpu", local_bytes=16 * 2**20),
@@ -138,7 +139,7 @@ def device_for(*arrays: Any) -> Device:
 
 def standing_in(device: Device) -> contextlib.AbstractContextManager[Any]:
     """A context in which JAX traces and lowers for a device, whether or not it is here."""
-    named = jax.sharding.AbstractDevice(device.name, 1, device.kind)
+    named = jax.sharding.AbstractDevice(device.name, device.cores, device.kind)
     return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=named))
 
 

@@ -5,14 +5,11 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import linecache
 import math
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 
 from pallas_lab.compilers import jobs
 from pallas_lab.compilers.emulator import Fault, Launch, Traffic, Unsupported
@@ -21,34 +18,41 @@ from pallas_lab.diagnosis import bounds, mistakes
 from pallas_lab.diagnosis.analysis.launches import (
     Call,
     CannotTell,
-    Operand,
-    allocated,
     check_function,
-    find_calls,
+    describe,
+    trace,
+    traced_arrays,
 )
-from pallas_lab.diagnosis.analysis.tracing import why_interpreted
+from pallas_lab.diagnosis.analysis.tracing import Interpreted, trace_natively
 from pallas_lab.show import display
 from pallas_lab.show.display import number
 from pallas_scan.hardware import DEVICES, GPUS, SECTOR
 
-__all__ = ["Fault", "Run", "Unsupported", "emulate"]
+__all__ = ["Fault", "Launch", "Run", "Traffic", "Unsupported", "emulate"]
 
 # Limits on one launch. Work is threads times instructions, and the limit takes a minute or two.
 MAX_THREADS, MAX_BYTES, MAX_WORK = 2**18, 2**26, 2**31
 _OVERHEAD = 2048  # NumPy's fixed cost for each instruction, counted as so many more threads.
-_SCRATCH_ALIGNMENT = 1024  # Mosaic GPU lays scratch buffers out in order, this far apart.
-_ERRORS: dict[str, type[Exception]] = {"fault": Fault, "unsupported": Unsupported}
 
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """What `f` returned, and what each of its launches did. A record keeps no `result`."""
+    """What `emulate` returns. In a notebook it displays as a table for each launch.
+
+    Attributes:
+        result: What `f` returned, as NumPy arrays. It is None if the run is a saved result.
+        launches: A `Launch` for each kernel that ran, in order.
+        target: The GPU that was emulated.
+        evidence: A sentence that names the GPU and the version of JAX, and says when this ran.
+        unchecked: The Refs whose indices could not be checked against their own bounds. They were
+            still checked against the whole array, or the whole of shared memory.
+    """
 
     result: Any
     launches: list[Launch]
     target: str
     evidence: str
-    unchecked: tuple[str, ...] = ()  # The Refs whose indices could not be followed.
+    unchecked: tuple[str, ...] = ()
 
     def _describe(self, launch: Launch) -> str:
         device, arrays = DEVICES[self.target], launch.arrays
@@ -76,6 +80,12 @@ class Run:
                 f" The indices of {', '.join(self.unchecked)} could not be followed, so an access "
                 "that strays into the next row, block or buffer would not show."
             )
+        if sums := dict.fromkeys(name for x in self.launches for name in x.unordered_sums):
+            count += (
+                f" Atomics add floats to `{'`, `'.join(sums)}` in no fixed order. This result comes "
+                "from one of many orders, so a GPU may round it differently, and differently on "
+                "each run."
+            )
         return "\n\n".join([f"{self.evidence} {count}", *tables])
 
     _repr_markdown_ = __repr__
@@ -83,39 +93,6 @@ class Run:
     def show(self) -> None:
         """Display the tables, where the run is not the last value of a cell."""
         display.show({"text/markdown": repr(self), "text/plain": repr(self)})
-
-
-def _own_names(call: Call) -> tuple[tuple[str, ...], list[Operand]]:
-    """A kernel's names for its arrays, and its scratch buffers.
-
-    `plgpu.kernel` wraps the kernel, and keeps only its line. So we read the names there.
-    """
-    names = tuple(operand.name for operand in call.operands)
-    wrapped = [e for e in call.body.eqns if e.primitive.name == "run_scoped"]
-    if call.has_blocks or not wrapped:
-        return names, []
-    source, scratch = wrapped[0].params["jaxpr"].debug_info, list(allocated(wrapped[0]).values())
-    lines = linecache.getlines(source.func_filename or "")[(source.func_lineno or 1) - 1 :]
-    found = re.match(r"\s*def \w+\(([\w\s,:]*)", "".join(lines))
-    written = re.findall(r"(\w+)(?:: \w+)?", found[1] if found else "")
-    is_whole = len(written) >= len(names) + len(scratch)
-    return tuple(written[: len(names)]) if is_whole else names, scratch
-
-
-def _names(described: list[Call], launch: Any) -> Mapping[str, Any]:
-    """What to call a launch's arrays, if it is clear which of the reader's kernels it is."""
-    types = [(a.shape, a.dtype) for a in (*launch.inputs, *launch.outputs)]
-    alike = [c for c in described if [(o.shape, o.dtype) for o in c.operands] == types]
-    alike = [c for c in alike if c.name == launch.params["name"]] or alike
-    if len({_own_names(call)[0] for call in alike}) != 1:
-        return {}
-    (names, buffers), scratch, start = _own_names(alike[0]), {}, 0
-    for buffer in (b for b in buffers if b.memory_space == "smem" and b.holds_numbers):
-        size = math.prod(buffer.shape) * buffer.dtype.itemsize
-        if buffer.name != "scratch":
-            scratch[buffer.name] = range(start, start + size)
-        start += size + -size % _SCRATCH_ALIGNMENT
-    return {"names": names, "scratch": scratch}
 
 
 def _check_size(what: str, amount: int, limit: int) -> None:
@@ -126,94 +103,134 @@ def _check_size(what: str, amount: int, limit: int) -> None:
         )
 
 
+class _Launches:
+    """Compiles and runs each launch of one function, in the compilers' process."""
+
+    def __init__(self, target: str, described: list[Call]) -> None:
+        self._target, self._described = target, described
+        self.done: list[dict[str, Any]] = []
+        self.errors: list[Exception] = []  # Kept here, since JAX would bury them in its own.
+
+    def prepare(self, call: Any) -> Any:
+        from pallas_lab.compilers import naming
+        from pallas_lab.compilers.emulator.hook import Emulation
+
+        size = sum(a.size * a.dtype.itemsize for a in (*call.inputs, *call.outputs))
+        _check_size("bytes", size, MAX_BYTES)
+        emulation = Emulation(self._target, call)
+        kernel = dataclasses.replace(emulation.kernel, **naming.names(self._described, call))
+        emulation.kernel = kernel
+        _check_size("threads", threads := math.prod((*kernel.grid, *kernel.block)), MAX_THREADS)
+        return functools.partial(self._run, emulation, MAX_WORK // (threads + _OVERHEAD))
+
+    def _run(self, emulation: Any, limit: int, *inputs: Any) -> Any:
+        try:
+            outputs, launch = emulation.run(*inputs, most_instructions=limit)
+        except (Fault, Unsupported) as error:
+            self.errors.append(type(error)(f"`{emulation.name}`: {error}"))
+            if not (finished := getattr(error, "run", None)):
+                raise
+            outputs, launch = finished
+        self.done.append(dataclasses.asdict(launch))
+        return outputs
+
+
+def _stopped_by(error: Exception, f: Callable[..., Any]) -> dict[str, str]:
+    if isinstance(error, Fault | Unsupported | Interpreted):
+        return {"fault" if isinstance(error, Fault) else "unsupported": str(error)}
+    return {"refusal": mistakes.with_its_text(mistakes.explain(error, f, otherwise=""), error)}
+
+
 def _work(target: str, f: Callable[..., Any], args: Any) -> dict[str, Any]:
     """What the compilers' process does."""
     from pallas_lab.compilers.emulator import hook  # It needs private parts of the compilers' JAX.
 
-    leaves, tree = jax.tree.flatten(args)
-    arrays = {i: a for i, a in enumerate(leaves) if isinstance(a, np.ndarray)}
-    launches, stopped = [], []
-    described: list[Call] = []  # It stays empty if `f` has no kernel.
-
-    def on_arrays(arrays: dict[int, Any]) -> Any:
-        return f(*jax.tree.unflatten(tree, (dict(enumerate(leaves)) | arrays).values()))
-
-    def run(emulation: Any, limit: int, *inputs: Any) -> Any:
-        try:
-            outputs, launch = emulation.run(*inputs, most_instructions=limit)
-        except (Fault, Unsupported) as error:
-            stopped.append(type(error)(f"`{emulation.name}`: {error}"))  # JAX would bury it.
-            raise
-        launches.append(dataclasses.asdict(launch))
-        return outputs
-
-    def prepare(call: Any) -> Any:
-        size = sum(a.size * a.dtype.itemsize for a in (*call.inputs, *call.outputs))
-        _check_size("bytes", size, MAX_BYTES)
-        emulation = hook.Emulation(target, call)
-        emulation.kernel = kernel = dataclasses.replace(emulation.kernel, **_names(described, call))
-        _check_size("threads", threads := math.prod((*kernel.grid, *kernel.block)), MAX_THREADS)
-        return functools.partial(run, emulation, MAX_WORK // (threads + _OVERHEAD))
-
+    on_arrays, arrays = traced_arrays(f, args)
+    launches = _Launches(target, described := list[Call]())
     try:
-        if reason := why_interpreted(target, on_arrays, arrays):
-            raise Unsupported(reason)
-        with simulate(target), contextlib.suppress(ValueError, CannotTell):
-            described = find_calls(f, *args)
-        with hook.playing(target, prepare):
-            result = jax.device_get(jax.jit(on_arrays)(arrays))
+        with hook.playing(target, launches.prepare):
+            with hook.tracing_each_line():
+                traced = trace_natively(target, on_arrays, arrays)
+                written = trace(f, *args)[1]  # The same kernels, with their BlockSpecs and names.
+            with contextlib.suppress(CannotTell):
+                described += [describe(*launch) for launch in written]
+            result = jax.device_get(traced.lower().compile()(arrays))
         with simulate(target):
-            findings = list(bounds.examine(f, *args))
-        for stray in (finding for finding in findings if finding.kind == "out_of_bounds"):
-            raise Fault(stray.message)
-    except Exception as raised:
-        error = (*stopped, raised)[0]
-        kind = next((kind for kind, type_ in _ERRORS.items() if isinstance(error, type_)), None)
-        return {kind: str(error)} if kind else {"refusal": mistakes.explain(error, f, otherwise="")}
-    unchecked = list(dict.fromkeys(finding.message for finding in findings))
-    return {"launches": launches, "result": result, "unchecked": unchecked}
+            findings = list(bounds.examine(written))
+    except Exception as error:
+        return _stopped_by((*launches.errors, error)[0], f)
+    strays = [Fault(finding.message) for finding in findings if finding.kind == "out_of_bounds"]
+    unchecked = [finding.message for finding in findings if finding.kind == "unanalysed"]
+    found = {"launches": launches.done, "result": result, "unchecked": [*dict.fromkeys(unchecked)]}
+    faults = [*launches.errors, *strays]
+    return found | (_stopped_by(faults[0], f) if faults else {})
+
+
+def _on_copies(f: Callable[..., Any], places: list[int], *args: Any) -> Any:
+    """`f`, with new Refs for the leaves of `args` at these places. It also returns their values."""
+    leaves, tree = jax.tree.flatten(args)
+    leaves = [jax.new_ref(x) if i in places else x for i, x in enumerate(leaves)]
+    return f(*tree.unflatten(leaves)), [leaves[i][...] for i in places]
+
+
+def _obtain(target: str, f: Callable[..., Any], args: Any, record: str | None) -> Any:
+    """A Ref cannot go to another process, so its value goes, and its new value comes back."""
+    leaves, tree = jax.tree.flatten(args)
+    refs = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Ref)}
+    leaves = jax.device_get([leaf[...] if i in refs else leaf for i, leaf in enumerate(leaves)])
+    for leaf in leaves:
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            raise TypeError(
+                "emulate runs the kernel, so it needs arrays, and not only their shapes."
+            )
+        _check_size("bytes", getattr(leaf, "nbytes", 0), MAX_BYTES)
+    job = functools.partial(_on_copies, f, list(refs)) if refs else f
+    found, source = jobs.obtain(record, _work, target, job, tree.unflatten(leaves))
+    if refs and "result" in found:
+        found["result"], values = found["result"]
+        for ref, value in zip(refs.values(), values, strict=True):
+            ref[...] = value
+    return found, source
 
 
 def emulate(target: str, f: Callable[..., Any], *args: Any, record: str | None = None) -> Run:
-    """Compile the kernels in `f(*args)` for a card, such as "T4" or "H200", and run that code here.
+    """Compile the kernels in `f(*args)` for a GPU, such as "T4" or "H200", and run that code here.
 
         run = emulate("T4", transpose, x)
         run.result, run.launches[0].sectors, run.launches[0].bank_conflicts
 
     `f` is jitted, and what it does outside its kernels is not counted. This needs the compilers,
-    and says nothing about time.
+    from `install_compilers`, and says nothing about time.
 
     Args:
         target: The GPU to compile for.
         f: A function that launches kernels.
-        *args: Its arguments. Arrays must be small, and not only shapes.
-        record: As for `compile_reports`. A record has the counts or the fault, but no `result`.
+        *args: Its arguments. Arrays must be small, and have values. A `jax.new_ref` among them is
+            updated, as a call of `f` would update it.
+        record: The name of a saved result that ships with the course. Only lessons use this.
 
     Raises:
-        Fault: On that card, a kernel would go outside a Ref, race, or deadlock.
-        Unsupported: A kernel would be interpreted there, is too large to emulate, or uses
-            clusters or atomics.
-        ValueError: It does not compile.
+        Fault: On that GPU, a kernel would crash, hang, or compute a result that is undefined.
+        Unsupported: A kernel would be interpreted on that GPU, is too large to emulate, uses a
+            feature that the emulator lacks, or cannot be sent to the compilers' process unchanged.
+        ValueError: `f` does not trace or compile. The message has the original error's text.
     """
     if target not in GPUS:
         raise ValueError(f"target must be one of {GPUS}, got {target!r}.")
     check_function(f)
-    args = jax.device_get(args)
-    if any(isinstance(a, jax.ShapeDtypeStruct) for a in jax.tree.leaves(args)):
-        raise TypeError("emulate runs the kernel, so it needs arrays, and not only their shapes.")
-    for array in jax.tree.leaves(args):
-        _check_size("bytes", getattr(array, "nbytes", 0), MAX_BYTES)
-    found, source = jobs.obtain(record, _work, target, f, args)
-    evidence = f"Emulated for {DEVICES[target].name}, with JAX {found['jax']}; {source}."
-    for kind, error in _ERRORS.items():
-        if kind in found:
-            raise error(
-                f"{found[kind].rstrip('.')}. ({evidence})" if kind == "fault" else found[kind]
-            )
+    found, source = _obtain(target, f, args, record)
+    if "unsupported" in found:
+        raise Unsupported(found["unsupported"])
     if "refusal" in found:
         raise ValueError(f"This does not compile for {DEVICES[target].name}. {found['refusal']}")
+    evidence = f"Emulated for {DEVICES[target].name}, with JAX {found['jax']}; {source}."
     launches = [
         Launch(**fields | {"arrays": {n: Traffic(**t) for n, t in fields["arrays"].items()}})
-        for fields in found["launches"]
+        for fields in found.get("launches", ())
     ]
-    return Run(found.get("result"), launches, target, evidence, tuple(found.get("unchecked", ())))
+    run = Run(found.get("result"), launches, target, evidence, tuple(found.get("unchecked", ())))
+    if "fault" in found:
+        fault = Fault(f"{found['fault'].rstrip('.')}. ({evidence})")
+        fault.run = run if "launches" in found else None
+        raise fault
+    return run

@@ -30,7 +30,7 @@ _ROOT = Path(__file__).parents[2]
 # The digest of the library with which `make records` last found every record to be true.
 RECORDED_LIBRARY = Path(__file__).parent / "records/library.txt"
 AS_RECORDED = "the recorded library"
-_COURSE = ("indrnn_kernels", "pallas_lab", "pallas_scan")
+COURSE = ("indrnn_kernels", "pallas_lab", "pallas_scan")
 _MAKE_KERNELS = (
     "indrnn_kernels.py",
     "pallas_scan/**/*.py",
@@ -82,11 +82,11 @@ def _library() -> str:
     return AS_RECORDED if digest == RECORDED_LIBRARY.read_text().strip() else digest
 
 
-def _behaviour(code: Any) -> Any:
+def behaviour(code: Any) -> Any:
     if not isinstance(code, types.CodeType):
         return repr(code)
     names = code.co_names, code.co_varnames, code.co_freevars
-    return code.co_code, names, list(map(_behaviour, code.co_consts))
+    return code.co_code, names, list(map(behaviour, code.co_consts))
 
 
 def _compiles_to(statements: list[ast.stmt], wanted: types.CodeType) -> bool:
@@ -95,7 +95,7 @@ def _compiles_to(statements: list[ast.stmt], wanted: types.CodeType) -> bool:
         waiting += [c for c in code.co_consts if isinstance(c, types.CodeType)]
     place = wanted.co_name, wanted.co_firstlineno
     here = (code for code in waiting if (code.co_name, code.co_firstlineno) == place)
-    return _behaviour(wanted) in map(_behaviour, here)
+    return behaviour(wanted) in map(behaviour, here)
 
 
 def _source_of(code: types.CodeType) -> ast.Module:
@@ -126,11 +126,11 @@ def _definition(code: types.CodeType) -> ast.AST:
     return min(candidates, key=lambda candidate: candidate[0])[1]
 
 
-def _global_names(code: types.CodeType) -> Iterator[str]:
+def global_names(code: types.CodeType) -> Iterator[str]:
     yield from (i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL")
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _global_names(constant)
+            yield from global_names(constant)
 
 
 def _package(value: Any) -> str:
@@ -152,11 +152,11 @@ class _Reader:
         self._open.append(f)
         cells = (cell.cell_contents for cell in f.__closure__ or ())
         uses = dict(zip(f.__code__.co_freevars, cells, strict=True))
-        if f.__globals__.get("__name__", "").partition(".")[0] in _COURSE:
+        if f.__globals__.get("__name__", "").partition(".")[0] in COURSE:
             source: Any = _library()
         else:
             source = _syntax(_definition(f.__code__))
-            uses |= {n: f.__globals__[n] for n in _global_names(f.__code__) if n in f.__globals__}
+            uses |= {n: f.__globals__[n] for n in global_names(f.__code__) if n in f.__globals__}
         described = (
             f.__name__,
             source,
@@ -211,9 +211,9 @@ class _Reader:
             return self.read([value.fun, value.fwd, value.bwd, value.nondiff_argnums])
         if isinstance(value, JITTED):
             return self.read(value.__wrapped__)
-        if is_named and _package(value) in _COURSE:
+        if is_named and _package(value) in COURSE:
             return value.__name__, _library()
-        if dataclasses.is_dataclass(value) and _package(type(value)) in (*_LIBRARIES, *_COURSE):
+        if dataclasses.is_dataclass(value) and _package(type(value)) in (*_LIBRARIES, *COURSE):
             return self._fields(value)
         raise Unknown(f"a {type(value).__name__}")
 

@@ -1,32 +1,32 @@
 """Send a job to the real compilers, in a child process in their own environment.
 
-Where they are not installed, a lesson reads the record of that same job.
+The child must compile the very function that it was given. So both processes trace the job, and
+the child goes on only if they agree. Where the compilers are not installed, a lesson reads the
+record of that same job.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import io
+import dataclasses
 import json
 import linecache
-import marshal
 import os
 import pickle
-import pkgutil
 import sys
 import tempfile
-import types
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
 
+from pallas_lab.compilers import pickling, traces
 from pallas_lab.compilers.compiler import absent_devices
-from pallas_lab.compilers.fingerprints import JITTED, fingerprint
+from pallas_lab.compilers.emulator import Unsupported
+from pallas_lab.compilers.fingerprints import fingerprint
 from pallas_scan.children import ChildFailed, run_python
-from pallas_scan.compat import jax_is_before
+from pallas_scan.compat import jax_is_before, tracing_settings
 from pallas_scan.hardware import DEVICES
 from pallas_scan.trial import cache_folder
 
@@ -79,36 +79,56 @@ def _import_roots() -> list[str]:
     return list(dict.fromkeys(roots))
 
 
-def _name_in_jax(value: Any) -> str | None:
-    """Where JAX keeps an object of its own: `jnp.abs`, a primitive, the mark for "no BlockSpec"."""
-    own = getattr(value, "__module__", None)
-    if not (isinstance(own, str) and own.startswith(("jax.", "jaxlib."))):
-        return None
-    for module in (own, *(name for name in list(sys.modules) if name.startswith("jax._src."))):
-        for name, held in getattr(sys.modules.get(module), "__dict__", {}).items():
-            if held is value:
-                return f"{module}:{name}"
-    return None
+@dataclasses.dataclass(frozen=True)
+class _Parcel:
+    """All that a child gets. It works on the first of the `copies` that traces to `expected`."""
+
+    target: str
+    roots: list[str]
+    cells: dict[str, Any]  # Of a notebook, so that a message can quote their lines.
+    settings: dict[str, Any]
+    copies: list[bytes]  # The job, pickled in different ways.
+    expected: list[traces.Operation] | None
+    work: bytes | None  # None asks only which copy is the faithful one.
 
 
-def _pickled(job: Any) -> bytes:
-    """The child may have another JAX, so JAX's own objects travel by name."""
-    import cloudpickle
+def _copies(job: Any) -> list[bytes]:
+    copies, errors = [], []
+    for pickled in (pickling.by_value, pickling.by_name):
+        try:
+            copies.append(pickled(job))
+        except Exception as error:
+            errors.append(error)
+    if not copies:
+        raise Unsupported(f"The function cannot be sent to the compilers' process: {errors[0]}.")
+    return copies
 
-    class Pickler(cloudpickle.Pickler):
-        def reducer_override(self, value: Any) -> Any:
-            if isinstance(value, types.CodeType):  # cloudpickle would drop the name of its file.
-                return marshal.loads, (marshal.dumps(value),)
-            if not isinstance(value, type) and (name := _name_in_jax(value)):
-                return pkgutil.resolve_name, (name,)
-            if isinstance(value, type | types.FunctionType):
-                return super().reducer_override(value)
-            if isinstance(value, JITTED):  # The child jits the whole job anyway.
-                return functools.partial, (value.__wrapped__,)
-            return NotImplemented
 
-    Pickler(sent := io.BytesIO()).dump(job)
-    return sent.getvalue()
+def _send(python: Path | str, parcel: _Parcel, timeout: float | None) -> dict[str, Any]:
+    """The child looks among its own packages first, since its JAX must match its compilers."""
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "job")).write_bytes(pickle.dumps(parcel))
+        start = (
+            f"import sys; sys.path.append({str(RECORDS.parents[2])!r}); "
+            f"from pallas_lab.compilers.jobs import _child; _child({str(path)!r})"
+        )
+        unchanged = {"PYTHONPATH": os.environ.get("PYTHONPATH")}
+        run_python("-c", start, python=python, environment=unchanged, timeout=timeout, offline=True)
+        answer = pickle.loads(path.read_bytes())
+    if "attempts" in answer:
+        raise Unsupported(
+            "The compilers run in another process, and this function is not the same there, so "
+            f"nothing was compiled. {traces.difference(parcel.expected or [], answer['attempts'])} "
+            "The usual causes are a patch to an installed library, a changed module that the "
+            "function imports as it runs, and a value that differs on each call. Pass that value "
+            "as an argument, or restart Python if you have edited a file."
+        )
+    return answer
+
+
+def _has_this_jax(python: Path) -> bool:
+    listing = f"lib/*/site-packages/jax-{jax.__version__}.dist-info"
+    return python == Path(sys.executable) or any(python.parents[1].glob(listing))
 
 
 def live(
@@ -116,33 +136,56 @@ def live(
 ) -> dict[str, Any]:
     """Do `work(target, *job)` in a child process. Any target but "cpu" needs the compilers there.
 
-    The child looks among its own packages first, since its JAX must match its compilers. Where
-    the course is installed, the folder that holds it holds another JAX too.
+    A job is a function or a dict of them, then their arguments, and then anything else.
+
+    Raises:
+        Unsupported: The functions would not trace in the child as they do here.
     """
-    cells = {name: entry for name, entry in linecache.cache.items() if entry[1:2] == (None,)}
-    with tempfile.TemporaryDirectory() as folder:
-        path, sent = Path(folder, "job"), _pickled((work, job))
-        path.write_bytes(pickle.dumps((target, _import_roots(), cells, sent)))
-        start = (
-            f"import sys; sys.path.append({str(RECORDS.parents[2])!r}); "
-            f"from pallas_lab.compilers.jobs import _child; _child({str(path)!r})"
-        )
-        unchanged = {"PYTHONPATH": os.environ.get("PYTHONPATH")}
-        run_python("-c", start, python=python, environment=unchanged, timeout=timeout, offline=True)
-        return pickle.loads(path.read_bytes())
+    parcel = _Parcel(
+        target,
+        _import_roots(),
+        {name: entry for name, entry in linecache.cache.items() if entry[1:2] == (None,)},
+        tracing_settings(),
+        _copies(job),  # Before tracing, which may change what the functions refer to.
+        traces.describe(target, *job),
+        pickling.by_name(work),
+    )
+    if not _has_this_jax(Path(python)):  # Two versions of JAX trace differently, so ask this one.
+        faithful = _send(sys.executable, dataclasses.replace(parcel, work=None), timeout)
+        parcel = dataclasses.replace(parcel, expected=None, **faithful)
+    return _send(python, parcel, timeout)
+
+
+def _answer(parcel: _Parcel) -> dict[str, Any]:
+    here = jax.config.values
+    changed = {name: x for name, x in parcel.settings.items() if here.get(name, x) != x}
+    for name, value in changed.items():
+        jax.config.update(name, value)
+    if parcel.target != "cpu" and parcel.work:
+        absent_devices(parcel.target)  # JAX finds its plug-ins now, before it can see the reader's.
+    sys.path += parcel.roots
+    linecache.cache.update(parcel.cells)
+    attempts = []
+    for copy in parcel.copies:
+        if parcel.expected is not None:
+            try:
+                attempts.append(traces.describe(parcel.target, *pickle.loads(copy)))
+            except Exception as error:
+                attempts.append([traces.failure(error)])
+            if attempts[-1] != parcel.expected:
+                continue
+        if not parcel.work:
+            return {"copies": [copy], "settings": changed}
+        found = pickle.loads(parcel.work)(parcel.target, *pickle.loads(copy))
+        return {"target": parcel.target, "jax": jax.__version__, **found}
+    return {"attempts": attempts}
 
 
 def _child(file: str) -> None:
     jax.config.update("jax_cpu_enable_async_dispatch", False)  # The emulator's callbacks call JAX.
     jax.config.update("jax_enable_compilation_cache", False)  # A cached program leaves no dumps.
     path = Path(file)
-    target, roots, cells, sent = pickle.loads(path.read_bytes())
-    if target != "cpu":
-        absent_devices(target)  # JAX finds its plug-ins now, before it can see the reader's.
-    sys.path += roots
-    linecache.cache.update(cells)  # So that a message can quote a line of a notebook.
-    work, job = pickle.loads(sent)
-    path.write_bytes(pickle.dumps({"target": target, "jax": jax.__version__, **work(target, *job)}))
+    path.write_bytes(pickle.dumps(_answer(pickle.loads(path.read_bytes()))))
 
 
 def obtain(record: str | None, work: Work, target: str, *job: Any) -> tuple[dict[str, Any], str]:

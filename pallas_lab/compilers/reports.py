@@ -18,8 +18,8 @@ from pallas_lab.compilers.compiler import compile_for
 from pallas_lab.compilers.machine_code import MachineCode
 from pallas_lab.compilers.occupancy import limits
 from pallas_lab.compilers.schedule import Scheduled
-from pallas_lab.diagnosis.analysis.tracing import why_interpreted
-from pallas_lab.diagnosis.mistakes import summary
+from pallas_lab.diagnosis.analysis.tracing import Interpreted, trace_natively
+from pallas_lab.diagnosis.mistakes import summary, with_its_text
 from pallas_lab.show import display
 from pallas_scan.hardware import DEVICES, Device
 
@@ -114,15 +114,17 @@ def _idle(card: Device, launches: Sequence[Scheduled]) -> str:
 def _refusal(error: Exception) -> str:
     """NVIDIA's assembler repeats itself for every line, and names a temporary file each time."""
     found = re.search(r"ptxas \S+, line \d+; error\s*: (.*)", str(error))
-    return f"ptxas: {found[1]}" if found else summary(error, 300)
+    return f"ptxas: {found[1]}" if found else with_its_text(summary(error, 300), error)
 
 
 def _report(target: str, f: Callable[..., Any], args: Any, options: dict[str, Any]) -> Report:
     start = time.perf_counter()
     try:
-        if not options["mesh"] and (reason := why_interpreted(target, f, *args)):
-            return Report(0, reason)
+        if not options["mesh"]:
+            trace_natively(target, f, *args)
         compiled = compile_for(target, f, *args, read="", **options)
+    except Interpreted as reason:
+        return Report(0, str(reason))
     except Exception as error:
         return Report(time.perf_counter() - start, _refusal(error))
     collectives = dict(collections.Counter(re.findall(_COLLECTIVE, compiled.hlo)))

@@ -5,15 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax.extend.core as jex
-
 from pallas_lab.devices import find_target, simulate
 from pallas_lab.diagnosis import divisions, flow, gpu, memory, mistakes, tpu
 from pallas_lab.diagnosis.analysis.footprint import follow
 from pallas_lab.diagnosis.analysis.launches import CannotTell, check_function, describe, trace
 from pallas_lab.diagnosis.analysis.tracing import route_of
 from pallas_lab.diagnosis.findings import Cause, Finding, Findings, unanalysed, without_repeats
-from pallas_scan import jaxprs
 from pallas_scan.compat import UnknownJax, reading_jax
 from pallas_scan.hardware import DEVICES, Device
 
@@ -23,10 +20,7 @@ _TRY_EMULATING = " `lab.emulate` runs it on your arguments, and finds bad indice
 
 
 def _can_be_emulated(equation: Any, device: Device) -> bool:
-    bodies = jex.jaxprs_in_params(equation.params)
-    names = " ".join(e.primitive.name for body in bodies for e in jaxprs.equations(body))
-    is_native = not (route_of(equation) or "").startswith("refused")
-    return device.kind == "gpu" and is_native and "atomic" not in names
+    return device.kind == "gpu" and not (route_of(equation) or "").startswith("refused")
 
 
 def _examine(launch: Any, device: Device) -> Iterator[Finding]:

@@ -6,12 +6,12 @@ Machine code knows nothing of Refs. To it, the next block or scratch buffer is a
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pallas_lab.diagnosis.analysis import prefetch
 from pallas_lab.diagnosis.analysis.footprint import Footprint, follow
-from pallas_lab.diagnosis.analysis.launches import Call, CannotTell, describe, trace
+from pallas_lab.diagnosis.analysis.launches import Call, CannotTell, describe
 from pallas_lab.diagnosis.findings import Finding
 from pallas_lab.diagnosis.memory import Examination
 
@@ -48,9 +48,9 @@ def _examine(launch: Any) -> Iterator[Finding]:
             yield Finding("unanalysed", f"`{ref.name}`")
 
 
-def examine(f: Callable[..., Any], *args: Any) -> Iterator[Finding]:
+def examine(launches: Sequence[Any]) -> Iterator[Finding]:
     """Each "out_of_bounds", and an "unanalysed" whose message is the name of what was not."""
-    for launch in trace(f, *args)[1]:
+    for launch in launches:
         try:
             yield from _examine(launch)
         except CannotTell:

@@ -12,7 +12,7 @@ import numpy as np
 
 from pallas_lab.diagnosis import triton
 from pallas_lab.diagnosis.analysis.footprint import Footprint
-from pallas_lab.diagnosis.analysis.launches import Call, Operand
+from pallas_lab.diagnosis.analysis.launches import Call, Operand, is_a_ref
 from pallas_lab.diagnosis.analysis.tracing import equations, route_of
 from pallas_lab.diagnosis.findings import Cause, Finding, unanalysed
 from pallas_lab.diagnosis.lowering import (
@@ -70,11 +70,7 @@ def _backend_for(call: Call) -> str:
 
 def _bytes(value: Any) -> int:
     aval = value.aval
-    return (
-        0
-        if hasattr(aval, "inner_aval") or not hasattr(aval, "size")
-        else aval.size * aval.dtype.itemsize
-    )
+    return 0 if is_a_ref(value) or not hasattr(aval, "size") else aval.size * aval.dtype.itemsize
 
 
 def _held_at_once(jaxpr: Any) -> Iterator[list[Any]]:

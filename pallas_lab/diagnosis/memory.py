@@ -218,19 +218,22 @@ class Examination:
         if not len(writes):
             return None
         touched = Boxes.join([self._touched(self.certain), *self._read_through_alias()], len(shape))
-        writes, touched = (
-            dataclasses.replace(b, program=actor[b.program]) for b in (writes, touched)
+        plain = self._touched([a for a in self.certain if not a.atomic])
+        writes, touched, plain = (
+            dataclasses.replace(b, program=actor[b.program]) for b in (writes, touched, plain)
         )
         if sheet is not None:
             shape = (sheet.max() + 1, *shape)
-            writes, touched = (
+            writes, touched, plain = (
                 Boxes(
                     b.program, np.c_[sheet[b.program], b.low], np.c_[sheet[b.program] + 1, b.high]
                 )
-                for b in (writes, touched)
+                for b in (writes, touched, plain)
             )
-        cover = Cover(touched, shape, writes)
-        contested = cover.shared & (Cover(writes, shape, touched).count > 0)
+        cover = Cover(touched, shape, writes, plain)
+        contested = cover.shared & (Cover(writes, shape, touched, plain).count > 0)
+        if any(access.atomic for access in self.certain):  # Atomics do not race with each other.
+            contested &= Cover(plain, shape, touched, writes).count > 0
         if not contested.any():
             return None
         cells = cover.cells(contested)
@@ -277,7 +280,8 @@ class Examination:
             yield from self._race(
                 meeting,
                 "A GPU runs programs at once, in no order. Give each program its own part of the "
-                "output, and do sums and other chains in a loop inside one program.",
+                "output, and do sums and other chains in a loop inside one program. To add to a "
+                "shared total, use `plgpu.atomic_add`, and no plain load or store of it.",
             )
 
     def warpgroup_race(self) -> Iterator[Finding]:

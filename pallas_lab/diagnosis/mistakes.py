@@ -95,6 +95,14 @@ def summary(error: BaseException, limit: int = 400) -> str:
     return textwrap.shorten(named, limit, placeholder=" …").rstrip(":")
 
 
+def with_its_text(explanation: str, error: BaseException) -> str:
+    """For an error in another process, which has no traceback here: add what a summary left out."""
+    text = str(error).strip()
+    if " ".join(text.split()).replace("`", "'") in explanation.replace("`", "'"):
+        return explanation
+    return f"{explanation}\n\nThe whole error was {type(error).__name__}: {text}"
+
+
 def _kernel_named_by(error: BaseException, pattern: str) -> tuple[str, list[ast.AST]]:
     """The file and the syntax of the kernel, where JAX objects to it only at the launch."""
     if not (found := re.search(rf" at (.+):(\d+) {pattern}", str(error))):

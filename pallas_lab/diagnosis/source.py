@@ -35,6 +35,12 @@ def readers_line(file: str | None, number: int | None) -> str | None:
     return f"line {number}, `{text}`" if text else f"line {number}"
 
 
+def line_of(equation: Any) -> str | None:
+    """The reader's innermost line among those that led to an operation of a jaxpr."""
+    frames = getattr(equation.source_info.traceback, "frames", ())
+    return next(filter(None, (readers_line(x.file_name, x.line_num) for x in frames)), None)
+
+
 def readers_frames(error: BaseException) -> list[tuple[FrameType, int]]:
     """Generated code, such as a dataclass's, has no file of its own, so its module's counts."""
     return [

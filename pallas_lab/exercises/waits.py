@@ -13,7 +13,7 @@ from pallas_lab.compilers.jobs import live
 from pallas_lab.devices import current_device
 from pallas_lab.diagnosis.analysis.launches import Call, CannotTell
 from pallas_lab.diagnosis.analysis.semaphores import endless_wait
-from pallas_lab.diagnosis.source import readers_line
+from pallas_lab.diagnosis.source import line_of
 from pallas_scan.children import ChildFailed, OutOfTime
 
 PATIENCE = 60  # In seconds. A right answer takes a few.
@@ -54,6 +54,5 @@ def why_endless(call: Call, f: Callable[..., Any], args: tuple[Any, ...]) -> str
         return f"It was still running after {PATIENCE} s, so a wait seems never to end. {rule}"
     if wait is None:
         return None
-    lines = (readers_line(x.file_name, x.line_num) for x in wait.source_info.traceback.frames)
-    where = next((f"On {line}, it" for line in lines if line), "It")
+    where = f"On {line}, it" if (line := line_of(wait)) else "It"
     return f"{where} waits {what}, so it would never end. {rule}"

@@ -16,7 +16,7 @@ from tests.cards.emulating import emulating
 from tests.lab.flash import attention_cases as cases
 
 pytestmark = emulated
-every_card = on("T4", full="L4 A100 H100")
+every_card = on("T4", full="L4 A100 H100 B200")
 
 
 def compile_both_passes(card, length, width, *, packed=False, **options):

@@ -73,7 +73,7 @@ def _require_kernels(what: str, compiled: Compiled, count: int, loads: int = 0) 
 RECURRENCES = pytest.mark.parametrize("name", _SEQUENCES)
 REAL_SCANS = pytest.mark.parametrize("name", real_scans.CASES)
 compiled_for_all = on("T4 v5e", full="L4 A100 H100 v6e")
-for_each_gpu = on("T4", full="L4 A100 H100 RTX_5090")
+for_each_gpu = on("T4", full="L4 A100 H100 B200 RTX_5090")
 _build = functools.partial(build, read="fused_scan")
 
 
@@ -212,7 +212,7 @@ def test_every_activation_compiles(card):
 
 
 @emulated
-@on("", full="T4 L4 A100 H100 RTX_5090")
+@on("", full="T4 L4 A100 H100 B200 RTX_5090")
 def test_every_activation_is_right(card):
     args, references = example((2, 3, 128)), _activations(indrnn_scan)
     with emulating(card) as launches:

@@ -111,7 +111,7 @@ def test_the_two_ends_of_what_the_autotuner_tries(card):
         assert compiled.kernels or "tpu_custom_call" in compiled.hlo, f"{config} is interpreted"
 
 
-@on("T4 v5e", full="L4 A100 H100 v6e A10G RTX_5090")
+@on("T4 v5e", full="L4 A100 H100 v6e A10G B200 RTX_5090")
 def test_first_kernel(card):
     """Whatever `indrnn_pallas` would run natively must compile, up to the edge of its budget."""
     for shape, block in (

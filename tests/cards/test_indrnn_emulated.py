@@ -83,7 +83,7 @@ def test_parallel_in_time(card):
     _require_launched(launches, *(f"indrnn_{name}_mosaic_gpu" for name in passes))
 
 
-@on("T4", full="L4 A100 H100 A10G RTX_5090")
+@on("T4", full="L4 A100 H100 A10G B200 RTX_5090")
 def test_first_kernel(card):
     x, whh = example((37, 202))
     with emulating(card) as launches:

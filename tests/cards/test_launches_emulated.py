@@ -26,7 +26,7 @@ from tests.scan import bodies
 pytestmark = emulated
 
 
-@on("T4", full="L4 A100 H100")
+@on("T4", full="L4 A100 H100 B200")
 def test_a_body_that_needs_a_rewrite_is_native_and_right(card):
     cases = [bodies.launch(name) for name in bodies.BODIES]
     with emulating(card) as launches:

@@ -16,6 +16,7 @@ INTERPRETED = {
     "A100": {12, 15, 16, 21},
     "A10G": set(),
     "H100": {15, 16},
+    "B200": set(),
     "RTX 5090": set(),
     "v5e": {18, 19, 20, 21, 23},
 }
@@ -30,7 +31,7 @@ BY_DEFAULT = {
     21: "H100",  # The TMA, `wgmma` and several warpgroups.
     23: "T4",  # A Ref that is updated in place.
 }
-ALSO_IN_FULL = {12: "RTX_5090", 19: "A10G RTX_5090"}
+ALSO_IN_FULL = {12: "B200 RTX_5090", 18: "B200", 19: "A10G B200 RTX_5090", 20: "B200", 23: "B200"}
 
 
 def case(path):

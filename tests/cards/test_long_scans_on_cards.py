@@ -34,7 +34,7 @@ def mamba_shapes(length, channels, states=16, batch=(), dtype="float32"):
     return u, u, a, b, b, g
 
 
-@on("T4 A100", full="L4 H100 RTX_5090")
+@on("T4 A100", full="L4 H100 B200 RTX_5090")
 def test_mambas_gradients_take_little_memory_and_few_launches(card):
     compiled = build(card, both_passes(mamba), *mamba_shapes(1024, 1536), read="fused_scan")
     assert compiled.scratch_bytes <= 64 * 2**20 and compiled.launches <= 20

@@ -146,7 +146,7 @@ def test_each_deleted_barrier_or_wait_is_harmless_or_found(card):
 def test_the_manuals_examples_that_need_the_compilers(card, monkeypatch):
     monkeypatch.setenv(jobs.ENVIRONMENT, sys.prefix)
     found = [text for page in ROOT.glob("docs/*.md") for text in examples(page)]
-    emulating = [text for text in found if ".emulate(" in text]
+    emulating = [text for text in found if ".emulate(" in text and "import pytest" not in text]
     assert emulating
     for example in emulating:
         exec(example, {"__name__": "__main__"})

@@ -8,20 +8,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import pallas_lab as lab
-from pallas_lab.compilers import jobs
 from tests.cards.building import emulated, on
 
-pytestmark = [emulated, on("T4")]
+pytestmark = [emulated, on("T4"), pytest.mark.usefixtures("in_this_process")]
 X = np.arange(512, dtype="float32").reshape(4, 128)
 ROW = jax.ShapeDtypeStruct((128,), "float32")
-
-
-@pytest.fixture(autouse=True)
-def in_this_process(monkeypatch):
-    def obtain(record, work, target, *job):
-        return {"jax": jax.__version__, **work(target, *job)}, "just now"
-
-    monkeypatch.setattr(jobs, "obtain", obtain)
 
 
 def into_the_next_buffer(x, at):
@@ -53,8 +44,9 @@ def past_a_view(x, at):
 def test_an_access_outside_its_ref_is_a_fault_though_the_memory_is_there(card, f):
     run = lab.emulate(card, f, X, np.int32([1]))
     assert (run.result == X[0] + X[1]).all() and not run.unchecked
-    with pytest.raises(lab.Fault, match=r"\[2\b"):
+    with pytest.raises(lab.Fault, match=r"\[2\b") as caught:
         lab.emulate(card, f, X, np.int32([2]))
+    assert caught.value.run.launches
 
 
 def test_a_negative_index_is_no_fault_where_it_counts_from_the_end(card):

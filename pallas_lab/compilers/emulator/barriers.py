@@ -88,7 +88,7 @@ class Mbarriers:
     def _forbid(self, faulty: np.ndarray, index: np.ndarray, what: str, advice: str = "") -> None:
         if (i := first(faulty)) is not None:
             program = self._threads.program_name(index[i] // len(self._agents))
-            raise Fault(f"In {program}, {what}", advice)
+            self._clocks.note(Fault(f"In {program}, {what}", advice))
 
     def find(self, operand: str, *, is_new: bool = False) -> np.ndarray:
         """The index of the barrier that each active thread points at."""

@@ -10,16 +10,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pallas_lab.compilers.emulator.atomics import Atomic
 from pallas_lab.compilers.emulator.barriers import Mbarriers
 from pallas_lab.compilers.emulator.errors import Fault, Unsupported
 from pallas_lab.compilers.emulator.launch import TensorMap
-from pallas_lab.compilers.emulator.memory import GlobalMemory, address_of, addresses
+from pallas_lab.compilers.emulator.memory import GlobalMemory, address_of, addresses, first
 from pallas_lab.compilers.emulator.order import Clocks, Engine, Party
 from pallas_lab.compilers.emulator.parse import Instruction
 from pallas_lab.compilers.emulator.shared import SharedMemory, swizzled
 
 MAPS, MAP_BYTES = 1 << 59, 128  # Where the kernel finds its tensor maps, and the size of each.
 _PIECE = 16  # The TMA moves multiples of so many bytes.
+_TILE_ALIGNMENT = 128  # In shared memory, for a copy through a tensor map.
 
 
 def piece_of(tensor: TensorMap) -> int:
@@ -45,6 +47,7 @@ class _Alike(NamedTuple):
     inside: np.ndarray  # Whether that piece is inside its array.
     piece: int  # In bytes.
     swizzle: int = 0
+    kind: str | None = None  # The PTX type of an element, if a tensor map says it.
 
 
 class Copies:
@@ -100,7 +103,8 @@ class Copies:
         corners, numbers = np.stack(axes, 1), (maps - MAPS) // MAP_BYTES
         for number in np.unique(numbers):
             own, tensor = numbers == number, self._maps[number]
-            yield _Alike(own, *_pieces(tensor, corners[own]), piece_of(tensor), tensor.swizzle)
+            pieces = _pieces(tensor, corners[own])
+            yield _Alike(own, *pieces, piece_of(tensor), tensor.swizzle, tensor.kind)
 
     def _runs(self, starts: np.ndarray, count: str) -> Iterator[_Alike]:
         """Copies of so many bytes in a row."""
@@ -126,19 +130,45 @@ class Copies:
         self._started[party.program, party.agent] = self._clocks.now
         sizes = np.zeros(len(tiles), "i8")
         groups = self._boxes(far, corner) if corner else self._runs(far, operands[2])
-        for own, address, inside, piece, swizzle in groups:
+        for own, address, inside, piece, swizzle, kind in groups:
             sizes[own] = address.shape[1] * piece
             near = tiles[own, None] + piece * np.arange(address.shape[1])
             span, array = range(near[0, 0], near[0, -1] + piece), self._memory.name(address[0, 0])
-            self._shared.names.setdefault(span, f"a tile of {array}")
+            self._shared.tiles[span] = array
+            if corner:
+                self._check_alignment(party[own], tiles[own])
             near = swizzled(near, swizzle)
             each = party[np.flatnonzero(own).repeat(address.shape[1])]
-            self._move(each, near.ravel(), address.ravel(), inside.ravel(), piece)
+            adds = "reduce" in modifiers
+            atomic = Atomic.of(modifiers, kind or instruction.types[-1]) if adds else None
+            self._move(each, near.ravel(), address.ravel(), inside.ravel(), piece, atomic)
         if barrier is not None:
             self._barriers.count_a_copy(barrier, sizes)
 
+    def _check_alignment(self, party: Party, tiles: np.ndarray) -> None:
+        if (i := first(tiles % _TILE_ALIGNMENT > 0)) is not None:
+            program, name = (
+                self._threads.program_name(party.program[i]),
+                self._shared.name(tiles[i]),
+            )
+            what = (
+                f"In {program}, the TMA is given a misaligned address in {name}: it is "
+                f"{tiles[i] % _TILE_ALIGNMENT} bytes past a multiple of {_TILE_ALIGNMENT}"
+            )
+            advice = (
+                f"Make each slot or block a multiple of {_TILE_ALIGNMENT} bytes, by padding it if "
+                "need be. Or load a block this small with threads, by indexing its Ref."
+            )
+            self._clocks.note(Fault(what, advice))
+
     def _move(
-        self, party: Party, near: np.ndarray, far: np.ndarray, inside: np.ndarray, size: int
+        self,
+        party: Party,
+        near: np.ndarray,
+        far: np.ndarray,
+        inside: np.ndarray,
+        size: int,
+        atomic: Atomic | None,
     ) -> None:
         """Past the edge of an array, the TMA fetches zeros and stores nothing."""
         if party.engine is Engine.TMA_IN:
@@ -148,10 +178,12 @@ class Copies:
         writer = dataclasses.replace(
             party, engine=Engine.TMA_WRITE, agent=agent(Engine.TMA_WRITE, party.warp)
         )
-        if inside.any():
+        if inside.any() and atomic:
+            self._memory.update(writer[inside], far[inside], data[inside], atomic)
+        elif inside.any():
             self._memory.store(writer[inside], far[inside], data[inside])
 
-    def require_all_awaited(self) -> None:
+    def left_running(self) -> Fault | None:
         """A program's shared memory goes to the next program as soon as it ends."""
         threads, clocks = self._threads, self._clocks
         known = clocks.known.reshape(threads.programs, threads.warps, -1).max(1)
@@ -160,8 +192,9 @@ class Copies:
             wait = (
                 "`plgpu.barrier_wait` on its barrier" if is_in else "`plgpu.wait_smem_to_gmem(0)`"
             )
-            raise Fault(
+            return Fault(
                 f"{threads.program_name(program).capitalize()} may end before its copy does, the "
                 f"one at {clocks.history[self._started[program, agent] - 1].place}. It needs a "
                 f"{wait}."
             )
+        return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 import tempfile
 from collections.abc import Callable, Sequence
@@ -12,8 +13,9 @@ from pallas_lab.compilers.compiler import compile_for
 from pallas_lab.compilers.emulator.errors import Unsupported
 from pallas_lab.compilers.emulator.host import tensor_maps
 from pallas_lab.compilers.emulator.launch import Kernel
-from pallas_lab.compilers.machine_code import MOSAIC_LAUNCH
+from pallas_lab.compilers.machine_code import MOSAIC_LAUNCH, assemble
 from pallas_scan.compat import jax_is_before
+from pallas_scan.hardware import DEVICES
 
 
 def _texts(folder: Path, pattern: str) -> list[str]:
@@ -28,6 +30,16 @@ def _mosaic_parameters(host: str) -> tuple[int, ...]:
     loads = re.findall(r"(%\d+) = load ptr, ptr (%\d+)", host)
     loaded = {pointer: int(slots[slot]) for pointer, slot in loads if slot in slots}
     return tuple(loaded[name] for name in re.findall(r"store ptr (%\d+)", host) if name in loaded)
+
+
+def _registers(folder: Path, target: str) -> int:
+    """How many each thread is launched with, which only the assembler knows."""
+    (code,) = (
+        code
+        for path in folder.glob("*.ptx")
+        for code in assemble(path, DEVICES[target], "mosaic_gpu_kernel")
+    )
+    return code.registers
 
 
 def _mosaic(folder: Path, buffers: Sequence[int]) -> Kernel:
@@ -57,4 +69,7 @@ def extract(
             raise Unsupported("the emulator needs JAX 0.11 or newer")
         if 'custom_call_target="mosaic_gpu' not in compiled.hlo:
             raise Unsupported("the emulator runs Mosaic GPU only, so launch with `lab.pallas_call`")
-        return _mosaic(Path(folder), buffers)
+        kernel = _mosaic(Path(folder), buffers)
+        if "setmaxnreg" in kernel.ptx:
+            return dataclasses.replace(kernel, registers=_registers(Path(folder), target))
+        return kernel

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import math
+import os
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import jax
 import numpy as np
-from jax._src import dispatch
+from jax._src import dispatch, source_info_util
 from jax._src.interpreters import mlir
 from jax._src.lax.control_flow import conditionals
 from jax._src.pallas import mpmd, pallas_call
 
+from pallas_lab.compilers.emulator.errors import Fault
 from pallas_lab.compilers.emulator.extract import extract
 from pallas_lab.compilers.emulator.launch import Launch
 from pallas_lab.compilers.emulator.machine import check_limits, execute
@@ -72,9 +76,16 @@ class Emulation:
         self, *inputs: Any, most_instructions: float = math.inf
     ) -> tuple[list[np.ndarray], Launch]:
         buffers = [*map(np.asarray, inputs), *map(unwritten, self._call.outputs)]
-        after, launch = execute(
-            self.kernel, buffers, self._device, most_instructions=most_instructions
-        )
+        try:
+            finished = execute(
+                self.kernel, buffers, self._device, most_instructions=most_instructions
+            )
+        except Fault as fault:
+            fault.run = fault.run and self._outputs(*fault.run)
+            raise
+        return self._outputs(*finished)
+
+    def _outputs(self, after: list[np.ndarray], launch: Launch) -> tuple[list[np.ndarray], Launch]:
         return [after[home] for home in self._homes], dataclasses.replace(launch, name=self.name)
 
 
@@ -132,6 +143,32 @@ class _Lowerings:
         return rule
 
 
+@functools.cache
+def _cite_only_the_users_lines() -> None:
+    """JAX gives each instruction the innermost line that is not a library's. The course is one."""
+    for package in ("pallas_lab", "pallas_scan"):
+        source_info_util.register_exclusion(f"{Path(__file__).parents[3] / package}{os.sep}")
+
+
+@contextlib.contextmanager
+def _from_no_line() -> Iterator[None]:
+    state = source_info_util._source_info_context
+    outer, state.context = state.context, source_info_util.new_source_info()
+    try:
+        yield
+    finally:
+        state.context = outer
+
+
+def tracing_each_line() -> contextlib.AbstractContextManager[Any]:
+    """A context in which a backward kernel's operations keep their own lines.
+
+    JAX would give them all the line of the forward call. It resets its stack of names whenever it
+    starts to trace a function, so here that resets the line too.
+    """
+    return mock.patch.object(source_info_util, "reset_name_stack", _from_no_line)
+
+
 @contextlib.contextmanager
 def playing(target: str, prepare: Callable[[Call], Runner]) -> Iterator[None]:
     """`simulate(target)`, in which the first CPU device runs native kernels as `prepare` says.
@@ -139,6 +176,7 @@ def playing(target: str, prepare: Callable[[Call], Runner]) -> Iterator[None]:
     Every other CPU device is the host's, and so is what runs under `jax.default_device("cpu")`.
     """
     teach_interpreters()  # Now, since rules that are added inside this context end with it.
+    _cite_only_the_users_lines()
     lowerings, index = _Lowerings(prepare), conditionals.platform_index_p
     rules = {primitive: lowerings.launch(primitive) for primitive in _LAUNCHES}
     rules[index] = lowerings.branch(index, "platforms")

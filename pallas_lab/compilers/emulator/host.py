@@ -16,7 +16,8 @@ from pallas_lab.compilers.emulator.launch import TensorMap
 
 _APART, _STACK = 1 << 40, 1 << 60  # Made-up addresses: buffer `i` starts at `(i + 1) * _APART`.
 _BYTES = {"i8": 1, "i16": 2, "half": 2, "bfloat": 2, "i32": 4, "float": 4}  # Any other type has 8.
-_ITEMSIZES = {1: 1, 2: 2, 3: 4, 4: 8, 5: 2, 6: 4, 7: 2, 9: 4, 10: 8}  # By Mosaic GPU's numbers.
+# PTX types, by Mosaic GPU's numbers for them.
+_KINDS = {1: "u8", 2: "u16", 3: "u32", 4: "u64", 5: "f16", 6: "f32", 7: "bf16", 9: "s32", 10: "s64"}
 _ARITHMETIC = {"add": operator.add, "mul": operator.mul, "sub": operator.sub}
 
 
@@ -32,14 +33,14 @@ class _Host:
 
     def _fill_a_map(self, arguments: list[int]) -> None:
         where, base, kind, rank, sizes_at, strides_at, swizzle, box_at = arguments
-        if kind not in _ITEMSIZES:
+        if kind not in _KINDS:
             raise Unsupported("the emulator lacks copies by the TMA of numbers under 8 bits")
         sizes, strides, box = (
             tuple(self._memory[at + 8 * i] for i in range(rank))
             for at in (sizes_at, strides_at, box_at)
         )
         buffer, offset = divmod(base - _APART, _APART)
-        self.maps[where] = TensorMap(buffer, offset, _ITEMSIZES[kind], sizes, strides, box, swizzle)
+        self.maps[where] = TensorMap(buffer, offset, _KINDS[kind], sizes, strides, box, swizzle)
 
     def execute(self, number: int, line: str) -> None:
         if not (found := re.match(r"\s*(?:(%\d+) = )?(\w+) (.*)", line)):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+
+from pallas_lab.compilers.emulator.arithmetic import TYPES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -12,11 +13,25 @@ class TensorMap:
 
     buffer: int
     offset: int  # In bytes, from the start of that buffer.
-    itemsize: int
+    kind: str  # The PTX type of an element, such as "f16".
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
     box: tuple[int, ...]  # What one copy moves.
     swizzle: int  # In bytes, or 0.
+
+    @property
+    def itemsize(self) -> int:
+        return TYPES[self.kind].itemsize
+
+
+@dataclasses.dataclass(frozen=True)
+class Scratch:
+    """A buffer in shared memory. One that has gone out of scope leaves its bytes to the next."""
+
+    name: str
+    span: range
+    lines: frozenset[tuple[str, int]] = frozenset()  # The files and lines that use it.
+    is_a_pipelines: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,28 +44,50 @@ class Kernel:
     shared_bytes: int = 0
     parameters: tuple[int, ...] | None = None  # The buffer behind each, if they are not in order.
     names: tuple[str, ...] = ()  # Of the buffers.
-    scratch: Mapping[str, range] = dataclasses.field(default_factory=dict)  # In shared memory.
+    scratch: tuple[Scratch, ...] = ()
     maps: tuple[TensorMap, ...] = ()
+    registers: int = 0  # Of each thread at the launch. Only `setmaxnreg` needs to know.
 
 
 @dataclasses.dataclass(frozen=True)
 class Traffic:
-    """The bytes that passed between one array and the cores."""
+    """The bytes that passed between one array in global memory and the SMs.
 
-    moved: int  # In whole sectors, each time that a warp or the TMA asks.
-    needed: int  # Each byte that is loaded counts once, and so does each that is stored.
+    Attributes:
+        moved: The bytes in the 32-byte sectors that were asked for, each time that a warp or the
+            TMA asked.
+        needed: The distinct bytes that were loaded, plus the distinct bytes that were stored.
+    """
+
+    moved: int
+    needed: int
 
 
 @dataclasses.dataclass(frozen=True)
 class Launch:
-    """What one launch did."""
+    """What one launch of a kernel did.
+
+    Attributes:
+        name: The kernel's name.
+        instructions: PTX instructions executed. Each counts once, however many threads took it.
+        sectors: The 32-byte pieces of global memory that were touched, counted warp by warp.
+        bank_conflicts: Trips to shared memory beyond the fewest possible, over all warps.
+        barriers: The most barriers that one program passed.
+        arrays: The `Traffic` of each array, under the kernel's name for it.
+        shared_bytes_loaded: Bytes loaded from shared memory into registers, over all threads.
+        copies_in_flight: The most TMA copies that one program had started and not yet awaited.
+        times_empty: How often a program started a TMA copy with no other on its way.
+        unordered_sums: The buffers that got atomic sums of floats in no fixed order. A GPU may
+            round those sums differently on each run.
+    """
 
     name: str
-    instructions: int  # Each counts once, however many threads take it together.
-    sectors: int  # The 32-byte pieces of global memory that it touched, warp by warp.
-    bank_conflicts: int = 0  # Turns at shared memory beyond the fewest possible, over all warps.
-    barriers: int = 0  # The most that one program passes.
+    instructions: int
+    sectors: int
+    bank_conflicts: int = 0
+    barriers: int = 0
     arrays: dict[str, Traffic] = dataclasses.field(default_factory=dict, hash=False)
-    shared_bytes_loaded: int = 0  # From shared memory into registers, over all threads.
-    copies_in_flight: int = 0  # The most that a program has asked the TMA for and not awaited.
-    times_empty: int = 0  # How often a program started such a copy with no other on its way.
+    shared_bytes_loaded: int = 0
+    copies_in_flight: int = 0
+    times_empty: int = 0
+    unordered_sums: list[str] = dataclasses.field(default_factory=list, hash=False)

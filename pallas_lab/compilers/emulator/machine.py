@@ -12,6 +12,7 @@ import numpy as np
 
 from pallas_lab.compilers.emulator import arithmetic, warp, wgmma
 from pallas_lab.compilers.emulator.arithmetic import LOGIC, TYPES, U64, bits, width
+from pallas_lab.compilers.emulator.atomics import Atomic
 from pallas_lab.compilers.emulator.barriers import Mbarriers, NamedBarriers
 from pallas_lab.compilers.emulator.copies import MAPS, Copies, piece_of
 from pallas_lab.compilers.emulator.errors import Fault, TooLong, Unsupported
@@ -24,21 +25,22 @@ from pallas_lab.compilers.emulator.memory import (
     addresses,
     unpacked,
 )
-from pallas_lab.compilers.emulator.order import Clocks
+from pallas_lab.compilers.emulator.order import Clocks, Engine
 from pallas_lab.compilers.emulator.parse import Instruction, elements, parse
+from pallas_lab.compilers.emulator.registers import RegisterPool
 from pallas_lab.compilers.emulator.shared import SHARED_WINDOW, SharedMemory
 from pallas_lab.compilers.emulator.threads import BLOCKED, Threads
 from pallas_scan.hardware import GRID_LIMITS, SECTOR, WARPGROUP, Device
 
 _MAX_THREADS = 1024
 # These only make things quicker, or order nothing between warps by themselves.
-_IGNORED = ("griddepcontrol", "membar", "prefetch", "setmaxnreg")
+_IGNORED = ("griddepcontrol", "membar", "prefetch")
 # Features that the emulator lacks, by a pattern in the PTX opcode that uses them.
 _LACKING = {
-    r"^(atom|red|cp\.reduce)\.": "atomics",
-    r"^(barrier\.cluster|mapa)\b|multicast": "clusters",
+    r"^(atom|red)\..*\b(cas|acquire|release|acq_rel)\b": "semaphores and locks",
+    r"^(barrier\.cluster|mapa|red\.async)\b|multicast": "clusters",
     r"^(bar|barrier)\.(cta\.)?red|^vote\.": "votes, as in `plgpu.barrier_test`",
-    r"^tcgen05": "Blackwell's tensor memory",
+    r"^tcgen05": "the B200's tensor cores and tensor memory (`tcgen05`)",
     r"^tensormap": "tensor maps that a kernel changes",
     r"\.const\.": "constant memory",
 }
@@ -49,13 +51,19 @@ def _lack_of(opcode: str) -> str | None:
     return next((name for pattern, name in _LACKING.items() if re.search(pattern, opcode)), None)
 
 
+def _refuse_what_is_lacking(instructions: Sequence[Instruction]) -> None:
+    for instruction in instructions:
+        if lack := _lack_of(".".join((instruction.op, *instruction.modifiers))):
+            raise Unsupported(f"the emulator lacks {lack}, at `{instruction.text}`")
+
+
 def _smallest_access(kernel: Kernel, instructions: Sequence[Instruction]) -> int:
     """In bytes. Races are tracked in cells of this size, which every access covers whole."""
     sizes = [16, *map(piece_of, kernel.maps)]  # 16 is a row of `ldmatrix`, and the widest access.
     for instruction in instructions:
         op, operands = instruction.op, instruction.operands
-        if op in ("ld", "st") and not {"param", "local"} & set(instruction.modifiers):
-            registers = elements(operands[0 if op == "ld" else 1])
+        if op in ("ld", "st", "atom", "red") and not {"param", "local"} & {*instruction.modifiers}:
+            registers = elements(operands[0 if op in ("ld", "atom") else 1])
             sizes.append(len(registers) * TYPES[instruction.types[-1]].itemsize)
         elif op == "cp" and len(operands) > 2 and "bulk" not in instruction.modifiers:
             sizes.append(int(operands[2], 0))
@@ -80,6 +88,8 @@ class _Machine:
         self.local = LocalMemory(self.threads, sum(code.local_symbols.values()))
         self.barriers, self.mbarriers = NamedBarriers(clocks), Mbarriers(clocks)
         self.copies = Copies(clocks, self.memory, self.shared, self.mbarriers, kernel.maps)
+        self.pool = RegisterPool(self.threads, kernel.registers)
+        self.accumulators = wgmma.Accumulators(clocks) if Engine.WGMMA in clocks.engines else None
         self.parameters = kernel.parameters or range(len(buffers))
         self.rules: dict[str, Callable[[Instruction], None]] = {
             **dict.fromkeys(arithmetic.OPS, self.calculate),
@@ -92,6 +102,8 @@ class _Machine:
             "madc": self.multiply_with_carry,
             "ld": self.load,
             "st": self.store,
+            **dict.fromkeys(("atom", "red"), self.update),
+            "setmaxnreg": self.pool.execute,
             "cp": self.copies.execute,
             "mov": self.move,
             "cvt": self.convert,
@@ -126,16 +138,32 @@ class _Machine:
         dtype, address = TYPES[instruction.types[-1]], addresses(self.threads, source)
         size = len(registers) * dtype.itemsize
         data = self.space(instruction, address).load(self.clocks.party(), address, size)
+        self.unpack(data, registers, dtype)
+
+    def unpack(self, data: np.ndarray, registers: Sequence[str], dtype: np.dtype[Any]) -> None:
         columns = data.view(dtype if dtype.kind == "i" else f"u{dtype.itemsize}").T
         for register, column in zip(registers, columns, strict=True):
             self.threads.write(register, arithmetic.extended(column))
 
+    def pack(self, operand: str, kind: str) -> np.ndarray:
+        """The bytes of a register, or of a vector of them, with a row for each active thread."""
+        unit = f"u{TYPES[kind].itemsize}"
+        columns = [self.threads.read(register).astype(unit) for register in elements(operand)]
+        return np.stack(columns, 1).view("u1")
+
     def store(self, instruction: Instruction) -> None:
         address = addresses(self.threads, instruction.operands[0])
-        unit = f"u{TYPES[instruction.types[-1]].itemsize}"
-        columns = [self.threads.read(r).astype(unit) for r in elements(instruction.operands[1])]
-        data = np.stack(columns, 1).view("u1")
+        data = self.pack(instruction.operands[1], instruction.types[-1])
         self.space(instruction, address).store(self.clocks.party(), address, data)
+
+    def update(self, instruction: Instruction) -> None:
+        """`red` is an atomic, and `atom` is one that also returns the old value."""
+        kind, (*results, place, value) = instruction.types[-1], instruction.operands
+        address, atomic = addresses(self.threads, place), Atomic.of(instruction.modifiers, kind)
+        memory = self.space(instruction, address)
+        old = memory.update(self.clocks.party(), address, self.pack(value, kind), atomic)
+        for result in results:
+            self.unpack(old, elements(result), TYPES[kind])
 
     def jump(self, instruction: Instruction) -> None:
         target = instruction.target if instruction.op == "bra" else len(self.code.instructions)
@@ -213,19 +241,15 @@ class _Machine:
     def trap(self, instruction: Instruction) -> None:
         raise Fault(f"In {self.threads.name(0)}, the kernel traps")
 
-    def refuse_what_is_lacking(self) -> None:
-        for instruction in self.code.instructions:
-            opcode = ".".join((instruction.op, *instruction.modifiers))
-            if lack := _lack_of(opcode):
-                raise Unsupported(f"the emulator lacks {lack}, at `{instruction.text}`")
-
     def step(self, instruction: Instruction) -> None:
         try:
             if instruction.op not in self.rules:
                 raise Unsupported(f"the instruction {instruction.op}")
+            if self.accumulators:
+                self.accumulators.follow(instruction)
             self.rules[instruction.op](instruction)
         except Fault as fault:
-            raise Fault(f"{fault}, at {instruction.place}. {fault.advice}".strip()) from None
+            raise fault.at(instruction.place) from None
         except Unsupported as lack:
             raise Unsupported(f"the emulator lacks {lack}, at `{instruction.text}`") from None
 
@@ -261,8 +285,7 @@ class _Machine:
                 raise TooLong(f"the launch takes more than {most:,.0f} instructions")
             self.step(instruction)
         if (threads.counters >= BLOCKED).any():
-            raise self.deadlock()
-        self.copies.require_all_awaited()
+            raise self.pool.shortage() or self.deadlock()
         return len(history)
 
 
@@ -286,20 +309,23 @@ def execute(
     """Launch a kernel on copies of the buffers, and return them as it leaves them.
 
     Raises:
-        Fault: The device would refuse the launch, trap, hang, or give an undefined result.
+        Fault: The device would refuse the launch, trap, hang, or give an undefined result. If the
+            launch could go on to its end, the fault's `run` is what would have been returned.
         Unsupported: The emulator lacks an instruction, or `most_instructions` were not enough.
     """
     check_limits(kernel, device)
+    _refuse_what_is_lacking(parse(kernel.ptx).instructions)
     watched: set[int] = set()
     while True:
         machine = _Machine(kernel, buffers, watched)
-        machine.refuse_what_is_lacking()
         try:
             with np.errstate(all="ignore"):
                 executed = machine.run(most_instructions)
             break
         except StoresWhatItLoaded as found:
             watched.add(found.array)
+        except (Fault, Unsupported) as stop:
+            raise machine.clocks.fault or stop from None
     after = [unpacked(machine.memory.contents(i), buffer) for i, buffer in enumerate(buffers)]
     sectors = machine.memory.sectors[: len(buffers)].tolist()
     arrays = {
@@ -307,7 +333,7 @@ def execute(
         for number, name in enumerate(machine.names)
         if sectors[number]
     }
-    return after, Launch(
+    launch = Launch(
         name=machine.code.name,
         instructions=executed,
         sectors=sum(sectors),
@@ -317,4 +343,9 @@ def execute(
         shared_bytes_loaded=machine.shared.bytes_loaded,
         copies_in_flight=machine.mbarriers.copies_in_flight,
         times_empty=machine.mbarriers.times_empty,
+        unordered_sums=[*machine.memory.unordered_sums, *machine.shared.unordered_sums],
     )
+    if fault := machine.clocks.fault or machine.copies.left_running():
+        fault.run = after, launch
+        raise fault
+    return after, launch

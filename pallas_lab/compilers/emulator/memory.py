@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import abc
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from pallas_lab.compilers.emulator.atomics import Atomic
 from pallas_lab.compilers.emulator.errors import Fault
 from pallas_lab.compilers.emulator.order import Clocks, Party
 from pallas_lab.compilers.emulator.races import Ledger, Race
@@ -67,7 +69,37 @@ def addresses(threads: Threads, operand: str) -> np.ndarray:
     return threads.read(base).astype("i8") + int(offset or "0", 0)
 
 
-class GlobalMemory:
+class Memory(abc.ABC):
+    """What global and shared memory have in common: a ledger of accesses, and names for faults."""
+
+    def __init__(self, clocks: Clocks, size: int, cell: int, *, is_global: bool) -> None:
+        self._clocks, self._threads = clocks, clocks.threads
+        self._ledger = Ledger(clocks, size, cell, is_global=is_global)
+        self.unordered_sums: dict[str, None] = {}
+
+    @abc.abstractmethod
+    def name(self, address: int) -> str:
+        """What the kernel calls the buffer at this address."""
+
+    def _forbid(self, faulty: np.ndarray, what: str, party: Party, address: np.ndarray) -> None:
+        if (i := first(faulty)) is not None:
+            program = self._threads.program_name(party.program[i])
+            raise Fault(f"In {program}, {what.format(self.name(address[i]))}")
+
+    def _report(self, race: Race | None, address: np.ndarray) -> None:
+        if race:
+            sentence = race.sentence.format(self.name(address[race.access]))
+            self._clocks.note(Fault(sentence, race.advice))
+
+    def _note_atomics(
+        self, party: Party, address: np.ndarray, rows: np.ndarray, size: int, atomic: Atomic
+    ) -> None:
+        if atomic.rounds and self._ledger.order_is_open(party, rows, size):
+            self.unordered_sums[self.name(address[0]).replace("`", "")] = None
+        self._report(self._ledger.update(party, rows, size), address)
+
+
+class GlobalMemory(Memory):
     """The launch's arrays. It counts sectors, and finds races.
 
     Most arrays are only loaded, and cannot race. So loads go in the ledger only for an array that
@@ -89,10 +121,7 @@ class GlobalMemory:
         self._bytes = np.zeros(edges[-1], "u1")
         self._loaded, self._stored = np.zeros((2, edges[-1]), bool)
         self._is_watched = np.isin(range(len(buffers)), list(watched))
-        self._threads, self._ledger = (
-            clocks.threads,
-            Ledger(clocks, edges[-1], cell, is_global=True),
-        )
+        super().__init__(clocks, edges[-1], cell, is_global=True)
         for number, buffer in enumerate(buffers):
             self.contents(number)[:] = buffer
         self.sectors = np.zeros(len(buffers), "i8")
@@ -111,11 +140,6 @@ class GlobalMemory:
     def _array(self, address: np.ndarray) -> np.ndarray:
         return ((address + _APART // 2) // _APART - 1).clip(0, len(self._starts) - 1)
 
-    def _forbid(self, faulty: np.ndarray, what: str, party: Party, address: np.ndarray) -> None:
-        if (i := first(faulty)) is not None:
-            program = self._threads.program_name(party.program[i])
-            raise Fault(f"In {program}, {what.format(self.name(address[i]))}")
-
     def _find(
         self, party: Party, address: np.ndarray, size: int, access: str
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -130,10 +154,6 @@ class GlobalMemory:
         self.sectors += np.bincount(array[distinct], minlength=len(self.sectors))
         return offset // size, array
 
-    def _report(self, race: Race | None, address: np.ndarray) -> None:
-        if race:
-            raise Fault(race.sentence.format(self.name(address[race.access])), race.advice)
-
     def load(self, party: Party, address: np.ndarray, size: int) -> np.ndarray:
         rows, array = self._find(party, address, size, "load")
         if self._is_watched[array].any():
@@ -141,17 +161,29 @@ class GlobalMemory:
         self._loaded.reshape(-1, size)[rows] = True
         return self._bytes.reshape(-1, size).take(rows, 0)
 
-    def store(self, party: Party, address: np.ndarray, data: np.ndarray) -> None:
-        size = data.shape[1]
+    def _find_for_a_store(self, party: Party, address: np.ndarray, size: int) -> np.ndarray:
         rows, array = self._find(party, address, size, "store")
         for number in np.unique(array[~self._is_watched[array]]):
             if self.needed(number):
                 raise StoresWhatItLoaded(number)
             self._is_watched[number] = True
-        memory = self._bytes.reshape(-1, size)
+        self._stored.reshape(-1, size)[rows] = True
+        return rows
+
+    def store(self, party: Party, address: np.ndarray, data: np.ndarray) -> None:
+        size = data.shape[1]
+        rows, memory = self._find_for_a_store(party, address, size), self._bytes.reshape(-1, size)
         changes = memory[rows] != data
-        memory[rows], self._stored.reshape(-1, size)[rows] = data, True
+        memory[rows] = data
         self._report(self._ledger.store(party, rows, changes, memory[rows] != data), address)
+
+    def update(
+        self, party: Party, address: np.ndarray, data: np.ndarray, atomic: Atomic
+    ) -> np.ndarray:
+        size = data.shape[1]
+        rows = self._find_for_a_store(party, address, size)
+        self._note_atomics(party, address, rows, size, atomic)
+        return atomic.apply(self._bytes.reshape(-1, size), rows, data)
 
 
 class LocalMemory:

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from pallas_lab.compilers.emulator.errors import Fault
 from pallas_lab.compilers.emulator.parse import Instruction
 from pallas_lab.compilers.emulator.threads import Threads
 
@@ -24,7 +25,8 @@ class Engine(enum.Enum):
     """The kinds of agent. Each has one agent for every warp, but `TMA_IN` has one per mbarrier."""
 
     WARP = enum.auto()
-    FENCED = enum.auto()  # A warp's stores, as the TMA and `wgmma` see them.
+    FENCED_SHARED = enum.auto()  # A warp's accesses, as far as the TMA and `wgmma` know of them,
+    FENCED_GLOBAL = enum.auto()  # which takes a proxy fence for that kind of memory.
     COPY = enum.auto()  # `cp.async`, from Ampere on.
     WGMMA = enum.auto()
     TMA_IN = enum.auto()
@@ -32,8 +34,9 @@ class Engine(enum.Enum):
     TMA_WRITE = enum.auto()  # and some time later it has written it.
 
     @property
-    def needs_a_fence(self) -> bool:
-        return self in (Engine.WGMMA, Engine.TMA_READ)
+    def uses_the_async_proxy(self) -> bool:
+        """Threads reach memory by another path, and a barrier does not order the two paths."""
+        return self in (Engine.WGMMA, Engine.TMA_IN, Engine.TMA_READ, Engine.TMA_WRITE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,15 +56,16 @@ class Party:
 
 def _engines(instruction: Instruction) -> list[Engine]:
     if instruction.op == "wgmma":
-        return [Engine.WGMMA, Engine.FENCED]
+        return [Engine.WGMMA, Engine.FENCED_SHARED]
     if instruction.op == "cp" and "bulk" in instruction.modifiers:
-        return [Engine.TMA_READ, Engine.TMA_WRITE, Engine.FENCED]
+        return [Engine.TMA_READ, Engine.TMA_WRITE, Engine.FENCED_SHARED, Engine.FENCED_GLOBAL]
     return [Engine.COPY] if instruction.op == "cp" else []
 
 
 class Clocks:
     def __init__(self, threads: Threads, code: Sequence[Instruction]) -> None:
         self.threads, self.history = threads, list[Instruction]()
+        self.fault: Fault | None = None
         engines = dict.fromkeys([Engine.WARP, *(e for line in code for e in _engines(line))])
         mbarriers = sum(line.op == "mbarrier" and "init" in line.modifiers for line in code)
         self.engines = [e for e in engines for _ in range(threads.warps)]
@@ -76,6 +80,10 @@ class Clocks:
     @property
     def now(self) -> int:
         return len(self.history)
+
+    def note(self, fault: Fault) -> None:
+        """Keep the first fault that does not stop the run. Later ones may only follow from it."""
+        self.fault = self.fault or fault.at(self.history[-1].place)
 
     def agents(self, engine: Engine) -> np.ndarray:
         return np.flatnonzero([kind is engine for kind in self.engines])
@@ -97,11 +105,17 @@ class Clocks:
         self.known[warps] = np.maximum(self.known[warps], news)
 
     def fence(self, instruction: Instruction) -> None:
-        """`fence.proxy.async` shows the TMA and `wgmma` every store that the warp knows of."""
-        if "async" in instruction.modifiers and Engine.FENCED in self.engines:
-            warps = self.threads.active_warps
-            stores = self.release(warps)[:, : self.threads.warps]
-            self.known[warps[:, None], self.agents(Engine.FENCED)] = stores
+        """`fence.proxy.async` shows the TMA and `wgmma` every access that the warp knows of.
+
+        It covers the one kind of memory that it names, or both if it names none.
+        """
+        if "async" not in instruction.modifiers:
+            return
+        warps = self.threads.active_warps
+        for fenced, other in ((Engine.FENCED_SHARED, "global"), (Engine.FENCED_GLOBAL, "shared")):
+            if fenced in self.engines and other not in instruction.modifiers:
+                accesses = self.release(warps)[:, : self.threads.warps]
+                self.known[warps[:, None], self.agents(fenced)] = accesses
 
     def groups(self, instruction: Instruction, *engines: Engine) -> None:
         """Close a group of asynchronous operations, or wait for all but the latest few groups."""

@@ -7,11 +7,10 @@ import functools
 import itertools
 import linecache
 import re
+from pathlib import Path
 
 from pallas_lab.compilers.emulator.arithmetic import TYPES
 from pallas_lab.compilers.emulator.errors import Unsupported
-
-_LIBRARY = re.compile(r"/(jax|pallas_scan)/")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,9 +29,19 @@ class Instruction:
     def place(self) -> str:
         """Its line of Python where the compiler has kept that, and else its own text."""
         file, number = self.source
-        line = "" if _LIBRARY.search(file) else linecache.getline(file, number).strip()
         ptx = self.text if len(self.text) <= 80 else ".".join((self.op, *self.modifiers))
-        return f"line {number}, `{line}`" if line else f"`{ptx}`"
+        if not (line := linecache.getline(file, number).strip()):
+            return f"`{ptx}`"
+        is_a_cell = linecache.cache[file][1:2] == (None,)  # It has no time of modification.
+        where = f"line {number}" if is_a_cell else f"{Path(file).name}, line {number}"
+        return f"{where}, `{line}`"
+
+    @functools.cached_property
+    def registers(self) -> tuple[list[str], list[str]]:
+        """Those that it writes, and those that it reads. An address is always read."""
+        named = [re.findall(r"%\w+", operand) for operand in self.operands]
+        written = named.pop(0) if named and not self.operands[0].startswith("[") else []
+        return written, [register for operand in named for register in operand]
 
     @functools.cached_property
     def types(self) -> list[str]:

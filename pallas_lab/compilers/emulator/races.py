@@ -2,7 +2,8 @@
 
 Two accesses to a byte race if one at least is a store, and neither happens before the other, as
 `order.py` tells. A copy or a product lasts from its start to its wait. Nothing orders one program
-with another. The one exception is stores of the same value, as where a last block slides back.
+with another. There are two exceptions: two atomics, and two stores of the same value, as where a
+last block slides back. The TMA and `wgmma` also need a proxy fence after a thread's access.
 """
 
 from __future__ import annotations
@@ -26,19 +27,31 @@ _WAITS = {
     Engine.TMA_WRITE: "It takes a `wait_smem_to_gmem` without `wait_read_only`.",
 }
 _LATE = "uses {} before the wait for the copy that is filling it"
+_FENCE_SHARED = (
+    "Put `plgpu.commit_smem()` between them. In a pipeline, that is at the end of the step."
+)
+_FENCE_GLOBAL = (
+    "`plgpu.commit_smem()` fences only shared memory. Make both accesses with threads, or both "
+    "with the TMA, or put the instruction `fence.proxy.async.global` and a barrier between them."
+)
+_ATOMICS_ONLY = (
+    "An atomic is safe only against other atomics. Set the starting values before the launch, as "
+    "with `jax.new_ref`, and read the totals after it. Within one program a barrier is enough."
+)
 
 
 class _Access(enum.Enum):
-    """A load or a store, with the words for it in a message."""
+    """A kind of access, with the words for it in a message."""
 
     LOAD = "loads from", "loads from", "loaded", "reading"
     STORE = "overwrites in", "overwrites", "stored", "writing"
+    ATOMIC = "updates atomically in", "updates", "updated atomically", "updating"
 
     def __init__(self, does_in: str, does: str, did: str, doing: str) -> None:
         self.does_in, self.does, self.did, self.doing = does_in, does, did, doing
 
 
-_LOAD, _STORE = _Access.LOAD, _Access.STORE
+_LOAD, _STORE, _ATOMIC = _Access
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,15 +71,18 @@ class _Programs:
 
     def __init__(self, cells: int) -> None:
         self.first, self._second = np.zeros((2, cells), "i4")
+        self._is_empty = True
 
     def note(self, cells: np.ndarray, program: np.ndarray) -> None:
         number, is_new = np.broadcast_to(1 + program[:, None], cells.shape), self.first[cells] == 0
-        self.first[cells[is_new]] = number[is_new]
+        self.first[cells[is_new]], self._is_empty = number[is_new], False
         is_second = self.first[cells] != number
         self._second[cells[is_second]] = number[is_second]
 
     def other(self, cells: np.ndarray, program: np.ndarray) -> np.ndarray:
         """For each cell, another program that has made such an access, or nobody."""
+        if self._is_empty:
+            return np.full((1, 1), _NOBODY)
         first = self.first[cells]
         return np.where(first == 1 + program[:, None], self._second[cells], first)
 
@@ -74,7 +90,7 @@ class _Programs:
 class _BetweenPrograms:
     def __init__(self, clocks: Clocks, cells: int) -> None:
         self._name = clocks.threads.program_name
-        self._loads, self._stores = _Programs(cells), _Programs(cells)
+        self._loads, self._stores, self._atomics = (_Programs(cells) for _ in range(3))
         self._values_differ = np.zeros(cells, bool)
 
     def _race(self, party: Party, others: np.ndarray, now: _Access, before: _Access) -> Race | None:
@@ -83,11 +99,25 @@ class _BetweenPrograms:
         access = int(others.any(1).argmax())
         ours, theirs = self._name(party.program[access]), self._name(others[access].max() - 1)
         what = f"{ours} {now.does_in} {{}} what {theirs} {before.did}"
-        return Race(access, f"Programs run in no order, and {what}")
+        advice = _ATOMICS_ONLY if _ATOMIC in (now, before) else ""
+        return Race(access, f"Programs run in no order, and {what}", advice)
 
     def load(self, party: Party, cells: np.ndarray) -> Race | None:
         self._loads.note(cells, party.program)
-        return self._race(party, self._stores.other(cells, party.program), _LOAD, _STORE)
+        storers, updaters = (x.other(cells, party.program) for x in (self._stores, self._atomics))
+        return self._race(party, storers, _LOAD, _STORE) or self._race(
+            party, updaters, _LOAD, _ATOMIC
+        )
+
+    def update(self, party: Party, cells: np.ndarray) -> Race | None:
+        self._atomics.note(cells, party.program)
+        loaders, storers = (x.other(cells, party.program) for x in (self._loads, self._stores))
+        return self._race(party, storers, _ATOMIC, _STORE) or self._race(
+            party, loaders, _ATOMIC, _LOAD
+        )
+
+    def meets_another_atomic(self, party: Party, cells: np.ndarray) -> bool:
+        return bool(self._atomics.other(cells, party.program).any())
 
     def store(
         self, party: Party, cells: np.ndarray, changes: np.ndarray, clashes: np.ndarray
@@ -97,8 +127,10 @@ class _BetweenPrograms:
         self._stores.note(cells, party.program)
         loaders = self._loads.other(cells, party.program)
         storers = self._stores.other(cells, party.program) * self._values_differ[cells]
-        return self._race(party, loaders, _STORE, _LOAD) or self._race(
-            party, storers, _STORE, _STORE
+        return (
+            self._race(party, loaders, _STORE, _LOAD)
+            or self._race(party, storers, _STORE, _STORE)
+            or self._race(party, self._atomics.other(cells, party.program), _STORE, _ATOMIC)
         )
 
 
@@ -136,6 +168,7 @@ class _WithinAProgram:
         self._clocks, self._is_shared = clocks, is_shared
         # A store of the value that is there races only with the `_replaced` ones, of other values.
         self._loads, self._stores, self._replaced = (_Times(cells) for _ in range(3))
+        self._atomics = _Times(cells)
 
     def _unordered(
         self, party: Party, times: dict[int, np.ndarray], shift: int = 0
@@ -179,23 +212,50 @@ class _WithinAProgram:
             what = f"{ours} {now.does} {{}} too soon, while {busy}"
             return self._race(party, earlier, what, _WAITS[engine])
         what = f"{ours} {now.does_in} {{}} what {theirs} {before.did}, with no barrier between"
-        return self._race(party, earlier, what)
+        return self._race(party, earlier, what, _ATOMICS_ONLY if _ATOMIC in (now, before) else "")
+
+    def _unfenced(
+        self, party: Party, times: dict[int, np.ndarray], now: _Access, before: _Access
+    ) -> Race | None:
+        """An access by threads that a barrier puts before the TMA's or a `wgmma`'s, and no fence."""
+        if not party.engine.uses_the_async_proxy:
+            return None
+        clocks = self._clocks
+        fenced = Engine.FENCED_SHARED if self._is_shared else Engine.FENCED_GLOBAL
+        by_threads = {agent: when for agent, when in times.items() if agent < clocks.threads.warps}
+        if not (earlier := self._unordered(party, by_threads, clocks.engines.index(fenced))):
+            return None
+        does = "reads" if now is _LOAD else "refills" if self._is_shared else now.does
+        did = {_LOAD: "loaded from", _STORE: "stored to", _ATOMIC: "updated"}[before]
+        what = f"{_MACHINES[party.engine]} {does} {{}} after threads {did} it"
+        advice = _FENCE_SHARED if self._is_shared else _FENCE_GLOBAL
+        return self._race(party, earlier, f"{what}, with no proxy fence between", advice)
+
+    def _against(
+        self, party: Party, times: dict[int, np.ndarray], now: _Access, before: _Access
+    ) -> Race | None:
+        if earlier := self._unordered(party, times):
+            return self._describe(party, earlier, now, before)
+        return self._unfenced(party, times, now, before)
 
     def load(self, party: Party, cells: np.ndarray) -> Race | None:
-        clocks, stores = self._clocks, self._stores.at(cells)
-        if earlier := self._unordered(party, stores):
-            return self._describe(party, earlier, _LOAD, _STORE)
-        if self._is_shared and party.engine.needs_a_fence:
-            by_threads = {a: when for a, when in stores.items() if a < clocks.threads.warps}
-            if earlier := self._unordered(party, by_threads, clocks.engines.index(Engine.FENCED)):
-                what = f"{_MACHINES[party.engine]} reads what threads stored to {{}}, with no fence"
-                return self._race(party, earlier, what, "Put `plgpu.commit_smem()` between them.")
-        self._loads.note(party, cells, clocks.now)
-        return None
+        self._loads.note(party, cells, self._clocks.now)
+        return self._against(party, self._stores.at(cells), _LOAD, _STORE) or self._against(
+            party, self._atomics.at(cells), _LOAD, _ATOMIC
+        )
+
+    def update(self, party: Party, cells: np.ndarray) -> Race | None:
+        self._atomics.note(party, cells, self._clocks.now)
+        return self._against(party, self._stores.at(cells), _ATOMIC, _STORE) or self._against(
+            party, self._loads.at(cells), _ATOMIC, _LOAD
+        )
+
+    def meets_another_atomic(self, party: Party, cells: np.ndarray) -> bool:
+        return self._unordered(party, self._atomics.at(cells)) is not None
 
     def store(self, party: Party, cells: np.ndarray, changes: np.ndarray) -> Race | None:
-        stores = self._stores.at(cells)
-        if earlier := self._unordered(party, self._loads.at(cells)):
+        loads, stores = self._loads.at(cells), self._stores.at(cells)
+        if earlier := self._unordered(party, loads):
             was_filled = any(when[earlier.access].any() for when in stores.values())
             if party.engine is Engine.TMA_IN and self._is_shared and not was_filled:
                 reader = _MACHINES.get(self._clocks.engines[earlier.agent], "a warp")
@@ -207,7 +267,11 @@ class _WithinAProgram:
         if earlier := self._unordered(party, self._replaced.at(cells)):
             return self._describe(party, earlier, _STORE, _STORE)
         self._stores.note(party, cells, self._clocks.now)
-        return None
+        return (
+            self._against(party, self._atomics.at(cells), _STORE, _ATOMIC)
+            or self._unfenced(party, stores, _STORE, _STORE)
+            or self._unfenced(party, loads, _STORE, _LOAD)
+        )
 
 
 class Ledger:
@@ -228,6 +292,18 @@ class Ledger:
         cells = self._cells(rows, size)
         race = self._between.load(party, cells) if self._between else None
         return race or self._within.load(party, cells)
+
+    def update(self, party: Party, rows: np.ndarray, size: int) -> Race | None:
+        cells = self._cells(rows, size)
+        race = self._between.update(party, cells) if self._between else None
+        return race or self._within.update(party, cells)
+
+    def order_is_open(self, party: Party, rows: np.ndarray, size: int) -> bool:
+        """Whether these atomics could come before, or after, another one on the same element."""
+        cells, views = self._cells(rows, size), filter(None, (self._between, self._within))
+        return len(np.unique(rows)) < len(rows) or any(
+            view.meets_another_atomic(party, cells) for view in views
+        )
 
     def store(
         self, party: Party, rows: np.ndarray, changes: np.ndarray, clashes: np.ndarray

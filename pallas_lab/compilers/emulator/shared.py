@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 import numpy as np
 
-from pallas_lab.compilers.emulator.errors import Fault
-from pallas_lab.compilers.emulator.memory import ALIGNMENT, UNWRITTEN, first
+from pallas_lab.compilers.emulator.atomics import Atomic
+from pallas_lab.compilers.emulator.launch import Scratch
+from pallas_lab.compilers.emulator.memory import ALIGNMENT, UNWRITTEN, Memory
 from pallas_lab.compilers.emulator.order import Clocks, Engine, Party
-from pallas_lab.compilers.emulator.races import Ledger, Race
 from pallas_scan.hardware import WARP
 
 SHARED_WINDOW = 1 << 56  # Where shared memory appears among generic addresses.
@@ -48,30 +48,24 @@ def conflicts(thread: np.ndarray, offset: np.ndarray, size: int) -> int:
     return int((queues.reshape(-1, BANKS).max(1) - 1).clip(0).sum())
 
 
-class SharedMemory:
+class SharedMemory(Memory):
     """Each program's own dynamic shared memory, the only kind that Pallas asks for."""
 
-    def __init__(self, clocks: Clocks, size: int, cell: int, buffers: Mapping[str, range]) -> None:
-        self._threads, self._size = clocks.threads, size
-        self._stride = -(-size // ALIGNMENT) * ALIGNMENT
+    def __init__(self, clocks: Clocks, size: int, cell: int, buffers: Sequence[Scratch]) -> None:
+        self._size, self._stride = size, -(-size // ALIGNMENT) * ALIGNMENT
         self._bytes = np.full((clocks.threads.programs, self._stride), UNWRITTEN, "u1")
-        self._ledger = Ledger(clocks, self._bytes.size, cell, is_global=False)
-        # The reader's own names come first. A copy names a tile that has none after its array.
-        self.names = {span: f"`{name}`" for name, span in buffers.items()}
+        super().__init__(clocks, self._bytes.size, cell, is_global=False)
+        self._buffers = buffers
+        self.tiles: dict[range, str] = {}  # For each place that the TMA has copied, the array.
         self.bank_conflicts = self.bytes_loaded = 0
 
     def name(self, address: int) -> str:
-        names = (name for span, name in self.names.items() if int(address) % 2**32 in span)
-        return next(names, "shared memory")
-
-    def _forbid(self, faulty: np.ndarray, what: str, party: Party, address: np.ndarray) -> None:
-        if (i := first(faulty)) is not None:
-            program = self._threads.program_name(party.program[i])
-            raise Fault(f"In {program}, {what.format(self.name(address[i]))}")
-
-    def _report(self, race: Race | None, address: np.ndarray) -> None:
-        if race:
-            raise Fault(race.sentence.format(self.name(address[race.access])), race.advice)
+        offset, line = int(address) % 2**32, self._clocks.history[-1].source
+        tile = next((f"a tile of {x}" for span, x in self.tiles.items() if offset in span), None)
+        if not (buffers := [buffer for buffer in self._buffers if offset in buffer.span]):
+            return tile or "shared memory"
+        buffer = max(buffers, key=lambda buffer: line in buffer.lines)
+        return f"`{buffer.name}` ({tile})" if tile and buffer.is_a_pipelines else f"`{buffer.name}`"
 
     def _find(self, party: Party, address: np.ndarray, size: int) -> np.ndarray:
         offset = address % 2**32
@@ -97,3 +91,11 @@ class SharedMemory:
         if (clashes := memory[rows] != data).any() and _differ_by_rounding(data, memory[rows]):
             clashes[:] = False
         self._report(self._ledger.store(party, rows, changes, clashes), address)
+
+    def update(
+        self, party: Party, address: np.ndarray, data: np.ndarray, atomic: Atomic
+    ) -> np.ndarray:
+        size = data.shape[1]
+        rows = self._find(party, address, size)
+        self._note_atomics(party, address, rows, size, atomic)
+        return atomic.apply(self._bytes.reshape(-1, size), rows, data)

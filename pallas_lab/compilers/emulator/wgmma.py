@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from pallas_lab.compilers.emulator.arithmetic import TYPES, bits, typed
-from pallas_lab.compilers.emulator.errors import Unsupported
+from pallas_lab.compilers.emulator.errors import Fault, Unsupported
 from pallas_lab.compilers.emulator.order import Clocks, Engine, Party
 from pallas_lab.compilers.emulator.parse import Instruction, elements
 from pallas_lab.compilers.emulator.shared import SharedMemory, swizzled
@@ -43,6 +43,47 @@ def _tiles(
     numbers = shared.load(each, address.ravel(), 2 * _TOGETHER).view("u2")
     numbers = numbers.reshape(*address.shape[:2], -1)
     return numbers.swapaxes(1, 2) if transposed else numbers
+
+
+class Accumulators:
+    """The registers that a `wgmma` adds to. They hold its result only after the wait for it."""
+
+    def __init__(self, clocks: Clocks) -> None:
+        self._clocks = clocks
+        self._started: dict[str, np.ndarray] = {}  # For each warp, when that product started.
+
+    def _set(self, registers: list[str], warps: np.ndarray, when: np.ndarray | int) -> None:
+        for register in registers:
+            if register not in self._started:
+                self._started[register] = np.zeros(len(self._clocks.known), "i4")
+            self._started[register][warps] = when
+
+    def follow(self, instruction: Instruction) -> None:
+        """LLVM moves accumulators from one name to another, and `ptxas` removes those moves."""
+        clocks, (written, read) = self._clocks, instruction.registers
+        multiplies = instruction.op == "wgmma" and "mma_async" in instruction.modifiers
+        if not multiplies and self._started.keys().isdisjoint((*written, *read)):
+            return
+        warps = clocks.threads.active_warps
+        sources = [self._started[r][warps] for r in read if r in self._started]
+        started = np.max(sources, axis=0) if sources else 0
+        if instruction.op == "mov":
+            self._set(written, warps, started)
+            return
+        if multiplies:
+            self._set(written, warps, clocks.now)
+        else:
+            self._set([r for r in written if r in self._started], warps, 0)
+        running = started > clocks.known[warps, clocks.agent(Engine.WGMMA, warps)]
+        if running.any():
+            program = clocks.threads.program_name(warps[running][0] // clocks.threads.warps)
+            product = clocks.history[np.max(started * running) - 1].place
+            what = f"In {program}, an accumulator is read while its `wgmma` may still be running"
+            advice = (
+                f"That product is at {product}. Read the accumulator with `acc_ref[...]`, which "
+                "waits, or first call a `plgpu.wgmma_wait` that covers the product."
+            )
+            clocks.note(Fault(what, advice))
 
 
 def execute(clocks: Clocks, shared: SharedMemory, instruction: Instruction) -> None:

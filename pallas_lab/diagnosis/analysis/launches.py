@@ -46,6 +46,12 @@ class Operand:
     mapping: Any = None  # JAX's form of the BlockSpec. `plgpu.kernel` has none.
     tiled: bool = False  # Whether Mosaic GPU keeps it in tiles.
     stages: str = ""  # For a buffer of `emit_pipeline`, "input" or "output".
+    in_place: bool = False  # Whether it is an input that was passed as a `jax.new_ref`.
+
+    @property
+    def is_a_result(self) -> bool:
+        """Whether the caller will see what the kernel stores in it."""
+        return self.is_output or self.in_place
 
     @property
     def ref_shape(self) -> tuple[int, ...]:
@@ -162,7 +168,13 @@ class Call:
         params = self.equation.params | {"interpret": False, "debug": False}
         params["compiler_params"] = compiler_params
         shapes = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in self.equation.invars]
-        return lambda *args: self.equation.primitive.bind(*args, **params), shapes
+
+        def launch(*args: Any) -> Any:
+            pairs = zip(args, self.equation.invars, strict=True)
+            given = [jax.new_ref(arg) if is_a_ref(variable) else arg for arg, variable in pairs]
+            return self.equation.primitive.bind(*given, **params)
+
+        return launch, shapes
 
     @functools.cached_property
     def programs(self) -> np.ndarray:
@@ -224,6 +236,10 @@ def cpu() -> Any:
         return jax.local_devices(backend="cpu")[0]
     except RuntimeError:
         return None
+
+
+def is_a_ref(variable: Any) -> bool:
+    return hasattr(variable.aval, "inner_aval")
 
 
 def _given_names(body: Any) -> list[str]:
@@ -304,7 +320,11 @@ def _mesh_kernel(equation: Any) -> Call:
     (body,), (mesh,) = equation.params["jaxprs"], equation.params["meshes"]
     inputs, outputs = len(equation.invars), len(equation.outvars)
     names = _names(body, inputs, outputs)
-    operands = tuple(whole(name, i >= inputs, body.invars[i]) for i, name in enumerate(names))
+    in_place = [*map(is_a_ref, equation.invars), *[False] * outputs]
+    operands = tuple(
+        dataclasses.replace(whole(name, i >= inputs, body.invars[i]), in_place=in_place[i])
+        for i, name in enumerate(names)
+    )
     axes: dict[Any, int] = {name: axis for axis, name in enumerate(mesh.shape)}
     axes |= {i: axes[name] for i, name in enumerate(getattr(mesh, "grid_names", ()))}
     name = equation.params["name"] or body.debug_info.func_name
@@ -331,18 +351,22 @@ def check_function(f: object) -> None:
         raise TypeError(f"f must be a function that calls a kernel, got {type(f).__name__}.")
 
 
-def trace(f: Callable[..., Any], *args: Any) -> tuple[Any, list[Any]]:
-    """The jaxpr of `f(*args)`, and for each kernel in it the arguments of `describe`.
-
-    Arguments that are not arrays stay Python values.
-    """
-    check_function(f)
+def traced_arrays(
+    f: Callable[..., Any], args: Any
+) -> tuple[Callable[[dict[int, Any]], Any], dict[int, Any]]:
+    """`f` as a function of only the arrays among `args`, and those. The rest stay Python values."""
     leaves, tree = jax.tree.flatten(args)
-    arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, _ARRAYS)}
 
     def call(traced: dict[int, Any]) -> Any:
         return f(*jax.tree.unflatten(tree, [traced.get(i, x) for i, x in enumerate(leaves)]))
 
+    return call, {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, _ARRAYS)}
+
+
+def trace(f: Callable[..., Any], *args: Any) -> tuple[Any, list[Any]]:
+    """The jaxpr of `f(*args)`, and for each kernel in it the arguments of `describe`."""
+    check_function(f)
+    call, arrays = traced_arrays(f, args)
     with analysing(True):
         closed = jax.make_jaxpr(call)(arrays)
     given = [

@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.extend.core as jex
 import jax.numpy as jnp
 import numpy as np
@@ -62,7 +63,9 @@ def launches(
         outputs = functools.cache(functools.partial(_evaluate, equation, inputs))
         return [functools.partial(_item, outputs, i) for i in range(len(equation.outvars))]
 
-    known = [functools.partial(jnp.asarray, value) for value in consts]
+    known = [
+        unknown if isinstance(x, jax.Ref) else functools.partial(jnp.asarray, x) for x in consts
+    ]
     jaxprs.evaluate(
         jaxpr,
         known or [unknown] * len(jaxpr.constvars),

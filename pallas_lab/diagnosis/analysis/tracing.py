@@ -67,12 +67,16 @@ def launches_on_accelerator(jaxpr: Any) -> Iterator[Any]:
                 yield from launches_on_accelerator(inner)
 
 
-def why_interpreted(target: str, f: Callable[..., Any], *args: Any) -> str | None:
-    """A sentence, if a kernel in `f(*args)` would be interpreted on the target."""
+class Interpreted(Exception):
+    """A kernel would not be compiled on the target, so there is no machine code to look at."""
+
+
+def trace_natively(target: str, f: Callable[..., Any], *args: Any) -> Any:
+    """`jax.jit(f).trace(*args)` for the target. Raises `Interpreted` unless every kernel is native."""
     with simulate(target), contextlib.redirect_stdout(io.StringIO()) as printed:
-        traced = jax.make_jaxpr(lambda *args: f(*args))(*args)
-    if not any(e.params["interpret"] for e in launches_on_accelerator(jaxprs.opened(traced)[0])):
-        return None
-    said = re.search(r"Interpreted[^:]*: (.*)", printed.getvalue())
-    reason = said[1] if said else "it is launched with `interpret=`, or needs another card."
-    return f"A kernel would be interpreted on {find_target(target).name}: {reason}"
+        traced = jax.jit(lambda *args: f(*args)).trace(*args)
+    if any(e.params["interpret"] for e in launches_on_accelerator(jaxprs.opened(traced.jaxpr)[0])):
+        said = re.search(r"Interpreted[^:]*: (.*)", printed.getvalue())
+        reason = said[1] if said else "it is launched with `interpret=`, or needs another GPU."
+        raise Interpreted(f"A kernel would be interpreted on {find_target(target).name}: {reason}")
+    return traced

@@ -118,7 +118,7 @@ class _Run:
             for i, (block, at, operand) in enumerate(
                 zip(blocks, starts, call.operands, strict=True)
             ):
-                if not operand.is_output:
+                if not operand.is_a_result:
                     continue
                 arrays[i] = lax.dynamic_update_slice(
                     arrays[i], block[...].reshape(operand.block), tuple(at)
@@ -152,7 +152,7 @@ class _Run:
             [self._changes(starts) for starts in self.starts],
         )
         (arrays, _, worst), _ = lax.scan(program, start, each)
-        return [a for a, o in zip(arrays, call.operands, strict=True) if o.is_output], worst
+        return [a for a, o in zip(arrays, call.operands, strict=True) if o.is_a_result], worst
 
     def visited(self, index: int) -> np.ndarray:
         """The elements of an array that lie in some program's block."""
@@ -175,7 +175,7 @@ def leaks(call: Call, footprint: Footprint, *, on_tpu: bool) -> list[Leak]:
         quickly = {"xla_backend_optimization_level": 1} if cpu() else None
         results, worst = jax.device_get(jax.jit(run.all_programs).lower().compile(quickly)())
     found = [run.leak(mark) for mark in worst if mark >= MAYBE]
-    outputs = [i for i, operand in enumerate(call.operands) if operand.is_output]
+    outputs = [i for i, operand in enumerate(call.operands) if operand.is_a_result]
     for index, marks in zip(outputs, results, strict=True):
         operand = call.operands[index]
         marks = marks[tuple(map(slice, operand.shape))]

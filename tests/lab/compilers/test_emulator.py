@@ -1,5 +1,7 @@
 """The emulator on PTX that is written by hand, so that no compiler is needed."""
 
+import dataclasses
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -28,6 +30,7 @@ WORDS = np.arange(64, dtype="i4")
 def run(body, x=WORDS, y=None, *, programs=2, threads=32, shared=0, device="T4", **limits):
     grid = (programs, 1, 1) if isinstance(programs, int) else programs
     kernel = Kernel(f"{OPENING}{body}\nret;\n}}", grid, (threads, 1, 1), shared)
+    kernel = dataclasses.replace(kernel, registers=168)
     buffers = [x, unwritten(x) if y is None else y]
     (_, result), launch = execute(kernel, buffers, DEVICES[device], **limits)
     return result, launch
@@ -143,11 +146,11 @@ def test_the_limits_are_the_named_cards():
     [
         ("cp.async.bulk.shared::cluster.global.multicast::cluster [%s], [%x], 16", "clusters"),
         ("barrier.cluster.arrive", "clusters"),
-        ("cp.reduce.async.bulk.global.shared::cta.add.f32 [%y], [%s], 16", "atomics"),
         ("tcgen05.fence::before_thread_sync", "tensor memory"),
         ("wgmma.mma_async.sync.aligned.m64n8k8.f32.tf32.tf32 {%r1}, %x, %y, p", "other types"),
-        ("atom.global.add.u32 %r1, [%y], 1", "atomics"),
-        ("red.global.add.f32 [%y], %r1", "atomics"),
+        ("atom.global.cas.b32 %r1, [%y], 0, 1", "semaphores"),
+        ("red.release.gpu.global.add.u32 [%y], 1", "semaphores"),
+        ("atom.global.inc.u32 %r1, [%y], 9", "this atomic operation"),
         ("ld.const.b32 %r1, [table]", "constant memory"),
         ("brev.b32 %r1, %i", "the instruction brev"),
         ("add.cc.u32 %r1, %i, %i", "this form of add"),

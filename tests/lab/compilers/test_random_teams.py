@@ -1,7 +1,8 @@
 """Random producers and consumers round a ring, against a plain definition of a fault.
 
-Each warpgroup is a list of steps. A slip swaps two neighbours or drops a wait for an engine, and
-some slips are harmless. The definition draws every "happens before" as an edge of a graph.
+Each warpgroup is a list of steps. A slip swaps two neighbours or drops a fence or a wait for an
+engine, and some slips are harmless. The definition draws every "happens before" as an edge
+of a graph.
 """
 
 import collections
@@ -31,6 +32,7 @@ PTX = {
     "@%p1 cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes"
     " [%base+{tile}], [%x0+{source}], 1024, [%base+{barrier}]; @!%p1 " + ARRIVE,
     "load": "ld.shared.v2.b32 {{%r3, %r4}}, [%mine+{tile}];",
+    "fence": "fence.proxy.async.shared::cta;",
     "send": "@%p1 cp.async.bulk.global.shared::cta.bulk_group"
     " [%own+{target}], [%base+{tile}], 1024; cp.async.bulk.commit_group;",
     "sent": "cp.async.bulk.wait_group 0;",
@@ -40,7 +42,7 @@ PTX = {
     " {{%r2, %r2, %r2, %r2}}, %rd1, %p4, 1, 1, 0; wgmma.commit_group.sync.aligned;",
     "multiplied": "wgmma.wait_group.sync.aligned 0;",
 }
-USES = [["load"], ["send", "sent"], ["multiply", "multiplied"]]
+USES = [["load", "fence"], ["send", "sent"], ["multiply", "multiplied"]]
 Step = collections.namedtuple("Step", "kind turn slot barrier")
 
 
@@ -64,7 +66,7 @@ def draw(rng):
 def slip(rng, team):
     steps = rng.choice(team)
     at = rng.randrange(len(steps) - 1)
-    if steps[at].kind in ("sent", "multiplied") and rng.random() < 0.5:
+    if steps[at].kind in ("sent", "multiplied", "fence") and rng.random() < 0.5:
         del steps[at]
     else:
         steps[at : at + 2] = steps[at + 1], steps[at]
@@ -121,6 +123,14 @@ def plain_verdict(team):
         meet = slot == other[0] and (writes or other[1])
         if meet and end not in known[other[2]] and other[3] not in known[start]:
             return "race"
+    kinds = {(g, i): step for g, steps in enumerate(team) for i, step in enumerate(steps)}
+    for (load, a), (fetch, b) in itertools.permutations(kinds.items(), 2):
+        if (a.kind, b.kind, a.slot) == ("load", "fetch", b.slot) and load in known[fetch]:
+            fences = (
+                node for node in known[fetch] if node in kinds and kinds[node].kind == "fence"
+            )
+            if not any(load in known[fence] for fence in fences):
+                return "unfenced"
     too_soon = any(n and ("round", b, n - 1) not in known[node] for node, b, n in arrivals)
     too_late = any(node not in known.get(("round", b, n + 1), {node}) for node, b, n in waits)
     if too_soon or too_late:
@@ -147,4 +157,4 @@ def test_the_emulator_finds_a_fault_just_where_there_is_one():
             assert verdict != "sound", f"seed {seed}: {fault}"
         else:
             assert verdict == "sound", f"seed {seed}"
-    assert seen["race"] > 50 and seen["sound"] > 75 and seen["deadlock"]
+    assert seen["race"] > 50 and seen["sound"] > 75 and seen["deadlock"] and seen["unfenced"]

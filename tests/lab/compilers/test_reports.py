@@ -1,6 +1,5 @@
 """Compiler reports from records, and reading machine code. The compile check does the rest."""
 
-import importlib
 import json
 import sys
 
@@ -106,28 +105,6 @@ def test_instructions_are_counted_without_their_guards():
     lines = ["@!P0 LDG.E.64 R2, [R4]", "LDG.E R6, [R4]", "HMMA.16816.F32.BF16 R8, R2, R6, R8"]
     sass = "\n".join(f"  /*{16 * i:04x}*/    {line} ;" for i, line in enumerate(lines))
     assert MachineCode("k", 0, 0, sass).instructions == {"HMMA.16816": 1, "LDG": 2}
-
-
-def test_the_compilers_can_import_the_readers_package(monkeypatch, tmp_path):
-    (tmp_path / "my_kernels").mkdir()
-    (tmp_path / "my_kernels/__init__.py").write_text("def double(x):\n    return 2 * x\n")
-    with monkeypatch.context() as briefly:  # An editable install need not be on the path.
-        briefly.syspath_prepend(tmp_path)
-        double = importlib.import_module("my_kernels").double
-    run = jobs.run_python  # This Python has no compilers, so its child must not look for them.
-    stand_in = "from pallas_lab.compilers import jobs as c; c.absent_devices = str; from "
-    monkeypatch.setattr(
-        jobs,
-        "run_python",
-        lambda _, code, **how: run("-c", code.replace("from ", stand_in), **how),
-    )
-
-    def work(target, *functions):
-        return {"values": [int(f(-21)) for f in functions]}
-
-    found = jobs.live(sys.executable, work, "T4", double, jax.jit(double), jnp.abs)
-    del sys.modules["my_kernels"]
-    assert found["values"] == [-42, -42, 21]
 
 
 def test_the_command_that_installs_the_compilers_starts_with_no_warning():

@@ -2,7 +2,6 @@
 
 import re
 from functools import partial
-from types import SimpleNamespace
 from unittest import mock
 
 import jax
@@ -68,9 +67,8 @@ def mosaic_attention(ops):
 
 
 def transposed_ragged_dot(ops):
-    def f(*args):  # It asks for the number of cores.
-        with mock.patch.object(jax, "devices", lambda: [SimpleNamespace(core_count=4)]):
-            return ops.transposed_ragged_dot(*args[:2], group_sizes=args[2], **TILES)
+    def f(*args):  # It asks the device for its `core_count`.
+        return ops.transposed_ragged_dot(*args[:2], group_sizes=args[2], **TILES)
 
     return f, HALF, HALF, GROUPS
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_lab import tensor_cores
+from pallas_lab import current_device, tensor_cores
 from pallas_lab.show.layouts import holders, mma_holders
 
 pytestmark = pytest.mark.each_jax
@@ -39,3 +39,14 @@ def test_the_wiring_of_mma_is_the_compilers():
     shapes = {"LHS": (64, 16), "RHS": (16, 8), "ACC": (64, 8)}
     for (name, shape), wired in zip(shapes.items(), mma_holders(), strict=True):
         np.testing.assert_array_equal(holders(tensor_cores.layout(name), shape), wired)
+
+
+def test_an_accumulator_becomes_a_left_operand_in_the_interpreter():
+    def kernel(x_ref, out_ref):
+        total = tensor_cores.load(x_ref, tensor_cores.layout("ACC"), optimized=False)
+        out_ref[...] = tensor_cores.as_left(total)
+
+    x = np.random.default_rng(0).standard_normal((64, 64)).astype("float16")
+    current_device()
+    with plgpu.force_gpu_interpret_mode(), jax.default_device("cpu"):
+        np.testing.assert_array_equal(plgpu.kernel(kernel, out_type=jax.typeof(x))(x), x)
