@@ -18,6 +18,7 @@ _HOMES = {
     "devices": ["current_device", "lower_for"],
     "diagnosis": ["diagnose"],
     "exercises": ["check", "data_parallel", "learning", "reveal", "todo"],
+    "exercises.waits": ["never_hangs"],
     "launcher": ["pallas_call"],
     "measure": ["profiles"],
     "measure.reference": ["gradient_example", "indrnn_reference"],

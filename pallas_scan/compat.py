@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
-from jax.extend.core import Var
+from jax.extend.core import Jaxpr, Var
 from jax.interpreters import mlir
 
 Ref: TypeAlias = Any  # Pallas has no public Ref type in every supported JAX.
@@ -68,6 +68,11 @@ def _private(module: str, name: str) -> Any:
 def pallas_module(name: str) -> Any:
     """Import "mosaic_gpu", "tpu" or "triton". Each may be absent."""
     return importlib.import_module(f"jax.experimental.pallas.{name}")
+
+
+def is_tracing() -> bool:
+    """Whether operations are now being recorded, as under `jax.jit`, and not carried out."""
+    return not _private("jax._src.core", "trace_state_clean")()
 
 
 def reset_interpreters() -> None:
@@ -139,6 +144,28 @@ def _atomic_as_a_read_and_a_write(interpreter: Any, e: Any) -> list[Any]:
     ]
 
 
+def _accumulators_in_their_own_scope(_: Any, e: Any) -> list[Any]:
+    """The interpreter refuses a `plgpu.ACC` that is allocated together with anything else."""
+    body = e.params["jaxpr"]
+    accumulators = [v for v in body.invars if str(v.aval.memory_space).lower() == "regs"]
+    others = [v for v in body.invars if v not in accumulators]
+    if not (accumulators and (others or e.params["collective_axes"])):
+        return [e]
+
+    def scope(given: list[Any], own: list[Any], equations: list[Any], **changes: Any) -> Any:
+        names = body.debug_info.with_unknown_names()
+        # A newer JAX tells a jaxpr's constants from its inputs by counting their values.
+        counted: dict[str, Any] = {"consts": given} if hasattr(body, "num_consts") else {}
+        jaxpr = Jaxpr(given, own, body.outvars, equations, body.effects, names, **counted)
+        if transforms := e.params.get("ref_transforms"):
+            changes["ref_transforms"] = tuple(transforms[body.invars.index(v)] for v in own)
+        return e.replace(params=e.params | changes | {"jaxpr": jaxpr})
+
+    outside = [*body.constvars, *others]
+    inner = scope(outside, accumulators, body.eqns, collective_axes=())
+    return [scope(body.constvars, others, [inner.replace(invars=outside, outvars=body.outvars)])]
+
+
 @functools.cache
 def teach_interpreters() -> None:
     """Make public what JAX 0.10 keeps private, and add the operations that an interpreter lacks."""
@@ -154,6 +181,8 @@ def teach_interpreters() -> None:
     if hasattr(plgpu, "mma"):
         mlir.register_lowering(primitive("mma_p"), mlir.lower_fun(mma, False), platform="cpu")
     _rewrite_when_interpreting(primitive("atomic_store_p"), _atomic_as_a_read_and_a_write)
+    scoped = _private("jax._src.pallas.primitives", "run_scoped_p")
+    _rewrite_when_interpreting(scoped, _accumulators_in_their_own_scope)
     if jax_is_before(0, 11, 2):
         _rewrite_when_interpreting(primitive("load_p"), _load_as_a_read)
         cast = importlib.import_module("jax._src.pallas.mosaic_gpu.core").layout_cast_p

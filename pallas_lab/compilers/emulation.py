@@ -82,8 +82,8 @@ class Run:
             )
         if sums := dict.fromkeys(name for x in self.launches for name in x.unordered_sums):
             count += (
-                f" Atomics add floats to `{'`, `'.join(sums)}` in no fixed order. This result comes "
-                "from one of many orders, so a GPU may round it differently, and differently on "
+                f" Atomics add floats to `{'`, `'.join(sums)}` in no fixed order. This result "
+                "comes from one of many orders, so a GPU may round it differently, and differently on "
                 "each run."
             )
         return "\n\n".join([f"{self.evidence} {count}", *tables])

@@ -12,6 +12,7 @@ from pallas_lab.diagnosis.analysis.tracing import inner_jaxprs
 from pallas_lab.diagnosis.findings import Cause, Finding, unanalysed
 from pallas_lab.diagnosis.mistakes import summary
 from pallas_scan import jaxprs
+from pallas_scan.blockspecs import preview
 from pallas_scan.compat import UnknownJax, pallas_module
 from pallas_scan.hardware import Device
 from pallas_scan.plan import Backend
@@ -122,6 +123,8 @@ def _explain(call: Call, error: Exception, module: str) -> Finding:
         return Finding(
             "illegal_block", f"{_TITLES[module]} refuses the blocks of {which}. It says `{said}`"
         )
+    if preview.changes_a_carrys_layout(error):
+        return Finding("unsupported", f"In `{call.name}`, {preview.CARRY_LAYOUT}.")
     name = jaxprs.failing_operation(error)
     operations = (_INSTEAD | _INSTEAD_ON[module]).items()
     fixes = [fix for words, fix in _BY_COMPLAINT[module].items() if re.search(words, said)]

@@ -20,7 +20,7 @@ from pallas_scan import jaxprs
 
 _OVERHANG = "A GPU can then touch the next row or another array, so pad the array to whole blocks."
 
-_INDEX_IN_RANGE = "A computed index does not wrap or clamp on a device, so keep it in range."
+_INDEX_IN_RANGE = "A device does not wrap or clamp an index, so keep it in range."
 _IN_A_LOOP = " A loop can carry the previous step. Or guard the access with `pl.when`."
 _SLIDE = " Slide the last block back to end at the edge, with `jnp.minimum`, or pad the array."
 _COPY_IN_RANGE = "This copy must lie inside its array, so pad the array to whole blocks."
@@ -83,6 +83,11 @@ def _where_the_map_is(operand: Operand) -> str:
     return f" The map is on {line}." if line else ""
 
 
+def _the_kernel_does(access: Access) -> str:
+    subject = f"On {access.line}, the kernel" if access.line else "The kernel"
+    return f"{subject} {'writes' if access.writes else 'reads'}"
+
+
 class Examination:
     """The checks on one operand or scratch buffer. With no footprint, only blocks are judged."""
 
@@ -104,6 +109,26 @@ class Examination:
 
     def _touched(self, accesses: Sequence[Access]) -> Boxes:
         return in_array(accesses, self.starts)
+
+    def _is_written_by(self, programs: np.ndarray) -> bool:
+        """Whether these programs, given as a mask, write all of this output between them."""
+        written = self._touched([access for access in self.accesses if access.writes])
+        return bool(Cover(written[programs[written.program]], self.operand.shape).count.all())
+
+    def _blame_the_grid(self, astray: np.ndarray) -> str | None:
+        """Advice, if the programs that stray are just the last ones along the grid's axes."""
+        call = self.call
+        is_sound = ~np.isin(np.arange(len(call.programs)), astray)
+        fits = tuple(map(int, call.programs[is_sound].max(axis=0, initial=-1) + 1))
+        if not is_sound.any() or math.prod(fits) != is_sound.sum():
+            return None
+        outputs = (i for i, operand in enumerate(call.operands) if operand.is_output)
+        if all(Examination(call, i, self.footprint)._is_written_by(is_sound) for i in outputs):
+            return f"The grid {call.grid} is too large: a grid of {fits} writes the whole result."
+        return (
+            f"Only the first {fits} programs of the grid {call.grid} stay in range, so check the "
+            f"grid as well as the index. {_INDEX_IN_RANGE}"
+        )
 
     def out_of_bounds(self) -> Iterator[Finding]:
         shape, block = self.operand.shape, self.operand.block
@@ -137,19 +162,20 @@ class Examination:
                 elif before_start and access.reads and self.call.primitives & {"scan", "while"}:
                     fix += _IN_A_LOOP
                 who = f" ({self._who(bad.program)})" if self.call.grid else ""
+                if wholly.any() and not before_start:
+                    fix = self._blame_the_grid(bad.program) or fix
                 yield Finding(
                     "out_of_bounds",
-                    f"The kernel {'writes' if access.writes else 'reads'} "
-                    f"`{self.operand.name}{where}`, but that Ref has shape "
-                    f"{self.operand.ref_shape}{who}. {fix}",
+                    f"{_the_kernel_does(access)} `{self.operand.name}{where}`, but that Ref has "
+                    f"shape {self.operand.ref_shape}{who}. {fix}",
                 )
                 return
             if len(bad := local[access.strays]):
                 yield Finding(
                     "out_of_bounds",
-                    f"The kernel {'writes' if access.writes else 'reads'} "
-                    f"`{self.operand.name}{bad.region(0)}` ({self._who(bad.program)}) through a "
-                    f"`.at[...]` of it that does not reach so far. {_INDEX_IN_RANGE}",
+                    f"{_the_kernel_does(access)} `{self.operand.name}{bad.region(0)}` "
+                    f"({self._who(bad.program)}) through a `.at[...]` of it that does not reach "
+                    f"so far. {_INDEX_IN_RANGE}",
                 )
                 return
 

@@ -46,6 +46,9 @@ _FIXES = {
     "can reach only its Refs: pass the array as one more input.",
     r"Invalid dtype for": "A store does not convert. Write `value.astype(out_ref.dtype)`, or "
     "change the dtype in `out_shape`.",
+    r"Invalid shape for.* at `\w+\[(\.\.\.|:)\] =.* by position": "That stores "
+    "to the whole Ref, which all the programs share. Store to this program's own part of it, as in "
+    "`out_ref[pl.ds(i, 1)] = value`.",
     r"Invalid shape for|Incompatible shapes for broadcasting": "A value must have the shape of "
     "the place where it is stored, or of what it is combined with. Print the `.shape` of "
     "the value and of the Ref, and check `out_shape`.",
@@ -209,11 +212,15 @@ def asks_the_device(error: BaseException) -> bool:
 
 
 def _facts(error: BaseException) -> str:
-    """The error, the calls below the reader's line, that line, and any prefetching."""
+    """The error, the calls below the reader's line, that line, and two facts of the kernel.
+
+    Those are whether it asks for its position in the grid, and whether it prefetches.
+    """
     frames, line = [frame for frame, _ in traceback.walk_tb(error.__traceback__)], ""
     for readers, number in readers_frames(error)[-1:]:
         frames = frames[frames.index(readers) + 1 :]
         line = (readers_line(readers.f_code.co_filename, number) or "").partition(", ")[2]
+        line += " by position" * bool({"program_id", "axis_index"} & {*readers.f_code.co_names})
     callers = [frame.f_code.co_name for frame in frames]
     given = (reading_a_block_spec(error) or {}).get("index_map_avals", ())
     prefetching = " prefetching" * any("Ref" in type(aval).__name__ for aval in given)

@@ -59,6 +59,18 @@ def overflows(result: np.ndarray, x: np.ndarray, *_: Any) -> bool:
     return not np.isfinite(result).all() and np.abs(x).max() > 80
 
 
+def underflows(result: np.ndarray, x: np.ndarray, *_: Any) -> bool:
+    """A test for `causes`: only the rows of `x` that are far below zero have no finite result."""
+    is_lost, top = ~np.isfinite(result).reshape(len(x), -1).all(axis=1), x.max(axis=1)
+    return bool(is_lost.any() and (top[is_lost] < -80).all() and (top > 80).any())
+
+
+STARTS_AT_ZERO = (
+    "A running maximum that starts at 0 stays there in a row of negative numbers. Start it from "
+    "the first value that you load, or from a number below them all."
+)
+
+
 def normal(*shapes: tuple[int, ...]) -> tuple[np.ndarray, ...]:
     rng = np.random.default_rng(0)
     return tuple(rng.standard_normal(shape, np.float32) for shape in shapes)

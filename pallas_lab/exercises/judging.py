@@ -16,7 +16,7 @@ from pallas_lab.diagnosis.mistakes import explain, summary
 from pallas_lab.exercises import on_devices, values
 from pallas_lab.exercises.exercise import Exercise
 from pallas_lab.exercises.outside import why_not_a_kernel
-from pallas_lab.exercises.waits import why_endless
+from pallas_lab.exercises.waits import why_unpaired
 from pallas_lab.show import display, viewer
 from pallas_scan.children import ChildFailed
 from pallas_scan.compat import UnknownJax
@@ -63,7 +63,7 @@ def _faults(
     if exercise.one_launch and len(launches) > 1:
         return [f"It takes {len(launches)} launches. Do all the work in one kernel."], None
     call = describe(*launches[-1])
-    if reason := why_endless(call, f, args):
+    if reason := why_unpaired(call, f, args):
         return [reason, *notes], None
     found = [finding for findings in diagnosis for finding in findings]
     if any(finding.cause is Cause.FLOAT_FOR_INTEGER for finding in found):
@@ -78,7 +78,10 @@ def _faults(
     if not any(faults):
         return [], None
     try:
-        picture = viewer.picture(call, values.views(exercise, call), program)
+        seen = values.views(exercise, call)
+        if "race" not in kinds:  # Then any overlap is harmless, and must not look like the fault.
+            seen = [view.without(viewer.COLLISION) for view in seen]
+        picture = viewer.picture(call, seen, program)
     except CannotTell:
         picture = None
     return list(filter(None, faults)), picture

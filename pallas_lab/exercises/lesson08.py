@@ -8,7 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_lab.diagnosis.analysis.launches import Call
-from pallas_lab.exercises.exercise import Exercise, has_blocks, loads_ahead, normal, sequences
+from pallas_lab.exercises.exercise import (
+    STARTS_AT_ZERO,
+    Exercise,
+    equals,
+    has_blocks,
+    loads_ahead,
+    normal,
+    sequences,
+)
 from pallas_lab.measure.reference import indrnn_reference
 
 
@@ -43,5 +51,6 @@ EXERCISES = {
         ("time step", "channel"),
         targets=("gpu",),
         rule=loads_ahead(8, 256),
+        causes={STARTS_AT_ZERO: equals(lambda x: np.maximum.accumulate(np.float64(x)).clip(0))},
     ),
 }

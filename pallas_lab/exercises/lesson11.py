@@ -26,7 +26,7 @@ def _currents() -> list[tuple[Any, ...]]:
 
 
 AXES = ("time step", "neuron")
-_neuron = functools.partial(Exercise, assumes={"DECAY": 0.5})
+_neuron = functools.partial(Exercise, assumes={"DECAY": 0.5, "THRESHOLD": 1})
 EXERCISES = {
     "11a": _neuron(
         functools.partial(_spikes, subtract=True),

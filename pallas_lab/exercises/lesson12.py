@@ -31,7 +31,7 @@ EXERCISES = {
     ),
     "12b": Exercise(
         lambda x: np.diff(x, axis=0, prepend=0),
-        lambda: [normal((16, 128)), normal((11, 130))],
+        lambda: [normal((16, 128)), normal((27, 130))],
         AXES,
         ("tpu",),
         avoids=REORDERINGS,

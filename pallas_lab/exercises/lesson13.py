@@ -9,7 +9,15 @@ import numpy as np
 
 from pallas_lab.diagnosis.analysis.boxes import Cover, volume
 from pallas_lab.diagnosis.analysis.launches import Call
-from pallas_lab.exercises.exercise import REORDERINGS, Exercise, has_grid, normal, sequences
+from pallas_lab.exercises.exercise import (
+    REORDERINGS,
+    STARTS_AT_ZERO,
+    Exercise,
+    equals,
+    has_grid,
+    normal,
+    sequences,
+)
 from pallas_lab.measure.reference import example, indrnn_reference
 from pallas_lab.show import viewer
 
@@ -58,5 +66,6 @@ EXERCISES = {
         lambda: [normal((16, 128)), _far_below_zero()],
         ("time step", "channel"),
         rule=_parallel_in_time,
+        causes={STARTS_AT_ZERO: equals(lambda x: np.maximum.accumulate(x).clip(0))},
     ),
 }

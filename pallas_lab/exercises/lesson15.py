@@ -6,7 +6,13 @@ import numpy as np
 
 from pallas_lab.diagnosis.analysis.footprint import follow
 from pallas_lab.diagnosis.analysis.launches import Call
-from pallas_lab.exercises.exercise import Exercise, normal, product_tolerance
+from pallas_lab.exercises.exercise import (
+    STARTS_AT_ZERO,
+    Exercise,
+    normal,
+    product_tolerance,
+    underflows,
+)
 
 
 def _attention(q: np.ndarray, k: np.ndarray, v: np.ndarray) -> np.ndarray:
@@ -61,6 +67,7 @@ EXERCISES = {
         lambda x: np.logaddexp.reduce(x.astype(np.float64), axis=1, keepdims=True),
         lambda: [normal((8, 128)), _far_apart()],
         rule=_reads_in_pieces,
+        causes={STARTS_AT_ZERO: underflows},
     ),
     "15c": Exercise(
         lambda x, _: np.nansum(x, axis=1, keepdims=True),

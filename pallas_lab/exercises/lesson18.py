@@ -33,7 +33,7 @@ def _is_mosaic_gpu(call: Call) -> str | None:
 EXERCISES = {
     "18a": Exercise(
         lambda x: np.maximum(x, 0),
-        lambda: [normal((8, 64)), normal((4, 45)), normal((7, 70))],
+        lambda: [normal((8, 64)), normal((4, 45)), normal((13, 70))],
         targets=("gpu",),
         emulated_on="H100",
     ),

@@ -11,7 +11,7 @@ import numpy as np
 from pallas_lab.exercises.exercise import Exercise, equals, normal, uses_tensor_cores
 from pallas_scan.compat import jax_is_before
 
-BLOCK = 64
+BLOCK, PAGE = 64, 16
 
 
 def _scores(q: np.ndarray, k: np.ndarray) -> np.ndarray:
@@ -65,6 +65,28 @@ def _groups() -> list[tuple[Any, ...]]:
     ]
 
 
+def _paged(*arrays: np.ndarray, sees: Any = lambda length: length, in_order: bool = False) -> Any:
+    q, k, v, table, lengths = arrays
+    results = []
+    for queries, pages, length in zip(np.float64(q), table, lengths, strict=True):
+        pages = np.arange(len(pages)) if in_order else pages
+        keys, values = (pool[pages].reshape(-1, 64)[: sees(length)] for pool in (k, v))
+        weights = np.exp(queries @ keys.T / 8)
+        results.append(weights @ values / weights.sum(axis=1, keepdims=True))
+    return np.stack(results)
+
+
+def _pools() -> list[tuple[Any, ...]]:
+    """Whole steps first. Then lengths that end inside a page, and a pool in no order."""
+    cases = []
+    for lengths, width in (([64], 4), ([150, 1, 81], 12)):
+        count = len(lengths) * width
+        table = np.random.default_rng(0).permutation(count).reshape(-1, width)
+        arrays = normal((len(lengths), 8, 64), (count, PAGE, 64), (count, PAGE, 64))
+        cases.append((*map(np.float16, arrays), np.int32(table), np.int32(lengths)))
+    return cases
+
+
 _on_a_t4 = partial(
     Exercise,
     targets=() if jax_is_before(0, 11) else ("T4",),  # That JAX has no Mosaic GPU for a T4.
@@ -104,5 +126,20 @@ EXERCISES = {
         _grouped,
         _groups,
         avoids=("gather",),
+    ),
+    "20d": _on_a_t4(
+        _paged,
+        _pools,
+        ("sequence", "head", "channel"),
+        avoids=("gather",),
+        assumes={"PAGE": PAGE},
+        causes={
+            "Keys past the sequence's length count too. Hide their scores.": equals(
+                partial(_paged, sees=lambda length: length + -length % BLOCK), within=4e-3
+            ),
+            "It takes the pool's pages in order. Look each one up in `table_ref`.": equals(
+                partial(_paged, in_order=True), within=4e-3
+            ),
+        },
     ),
 }

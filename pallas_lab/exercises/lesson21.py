@@ -83,7 +83,7 @@ _on_hopper = partial(
     assumes={"TILE": 128, "DEPTH": DEPTH},
 )
 EXERCISES = {
-    "21a": _on_hopper(cases=_cases((256, 64, 256), (256, 128, 384))),
+    "21a": _on_hopper(cases=_cases((384, 64, 256), (256, 128, 384))),
     "21b": _on_hopper(
         cases=_cases((128, 64, 128), (256, 128, 128)),
         rule=_stores_safely,

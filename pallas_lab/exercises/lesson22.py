@@ -35,7 +35,8 @@ def _case(rows: int, vocabulary: int, shift: int = 0) -> tuple[np.ndarray, ...]:
 
 def _with_padding(rows: int, vocabulary: int, shift: int = 0) -> tuple[np.ndarray, ...]:
     logits, targets, g = _case(rows, vocabulary, shift)
-    return logits, np.where(g > 0.3, -1, targets)
+    targets[1] = vocabulary - 1  # With row 0's, the first token and the last are both targets.
+    return logits, np.where((g > 0.3) & (np.arange(rows) > 1), -1, targets)
 
 
 def _loss_or_zero(logits: np.ndarray, targets: np.ndarray) -> np.ndarray:

@@ -9,7 +9,15 @@ from typing import Any
 import numpy as np
 
 from pallas_lab.diagnosis.analysis.launches import Call
-from pallas_lab.exercises.exercise import Exercise, equals, exact_product, normal, overflows
+from pallas_lab.exercises.exercise import (
+    STARTS_AT_ZERO,
+    Exercise,
+    equals,
+    exact_product,
+    normal,
+    overflows,
+    underflows,
+)
 
 _FOUR_BIT_SHAPES = (64, 128), (192, 384)
 
@@ -53,7 +61,7 @@ _on_a_t4 = partial(Exercise, targets=("gpu",), emulated_on="T4", axes=("column",
 EXERCISES = {
     "23a": _on_a_t4(
         _product,
-        lambda: [_quantised(*shape, 128) for shape in ((64, 128), (192, 320))],
+        lambda: [_quantised(*shape, 128) for shape in ((64, 128), (576, 320))],
         partly_checked=True,
         computes_outside=True,
         causes={
@@ -75,6 +83,9 @@ EXERCISES = {
         lambda: [_rows(3, 384), _rows(2, 50_304, 120)],
         axes=("row",),
         partly_checked=True,
-        causes={"`exp` is out of range. Subtract the running maximum first.": overflows},
+        causes={
+            STARTS_AT_ZERO: underflows,
+            "`exp` is out of range. Subtract the running maximum first.": overflows,
+        },
     ),
 }

@@ -15,6 +15,7 @@ from pallas_lab.diagnosis.gpu import is_mosaic
 from pallas_lab.diagnosis.memory import name_programs
 from pallas_lab.diagnosis.mistakes import explain
 from pallas_lab.exercises.exercise import Exercise
+from pallas_lab.exercises.waits import unguarded
 from pallas_lab.show import display, viewer
 from pallas_scan.compat import reset_interpreters
 
@@ -73,7 +74,7 @@ def why_wrong(
     """What is wrong with the result, and the program to blame."""
     reset_interpreters()
     try:
-        with display.errors_shown_once():
+        with display.errors_shown_once(), unguarded():
             result = jax.block_until_ready(f(*args))
     except Exception as error:
         reset_interpreters()  # For the reader's next cell.

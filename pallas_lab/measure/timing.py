@@ -57,7 +57,9 @@ def verify(name: str, results: Any, expected: Any, tolerance: float = TOLERANCE)
         wrong = ~np.isclose(result, truth, tolerance, tolerance * max(typical, 1), equal_nan=True)
         if wrong.any():
             at = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
-            raise AssertionError(f"{name} is wrong at {at}: {result[at]}, not {truth[at]}.")
+            raise AssertionError(
+                f"{name} is wrong at {at}: {result[at]}, where `expected` has {truth[at]}."
+            )
 
 
 class Race:

@@ -53,6 +53,9 @@ class View:
     marks: dict[str, Boxes]
     turns: np.ndarray  # For each box, which of its program's pipelined copies it is, or -1.
 
+    def without(self, mark: str) -> View:
+        return dataclasses.replace(self, marks={m: b for m, b in self.marks.items() if m != mark})
+
     def notes(self) -> list[str]:
         notes = []
         for mark, boxes in self.marks.items():

@@ -15,6 +15,11 @@ from pallas_scan.compat import UnknownJax, effect_ref
 
 _STORES = ("WriteEffect", "AccumEffect")
 
+CARRY_LAYOUT = (
+    "a loop's carry changes its layout, as it does when it starts as `jnp.full` or `jnp.zeros` and "
+    "then holds loaded values. Start it from a value that the kernel has loaded"
+)
+
 
 def _shapes(args: Sequence[Any]) -> Any:
     return jax.tree.map(lambda a: jax.ShapeDtypeStruct(jnp.shape(a), jnp.result_type(a)), args)
@@ -50,6 +55,11 @@ def overhang(layout: Any) -> str | None:
     return None
 
 
+def changes_a_carrys_layout(error: Exception) -> bool:
+    """Mosaic GPU says so only by printing the structure of the carry, before and after."""
+    return "PyTreeDef" in str(error) and "FragmentedArray" in str(error)
+
+
 def why_not_lowered(
     device: hardware.Device, launch: Callable[..., Any], args: Sequence[Any]
 ) -> str | None:
@@ -60,5 +70,7 @@ def why_not_lowered(
     except UnknownJax:
         raise
     except Exception as error:
+        if changes_a_carrys_layout(error):
+            return CARRY_LAYOUT
         return textwrap.shorten(f"{type(error).__name__}: {error}".split(". ")[0], 140)
     return None

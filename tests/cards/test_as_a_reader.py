@@ -81,6 +81,22 @@ def test_an_answer_that_multiplies_before_it_waits_does_not_pass():
     assert verdict.status == "failed" and "before the wait for the copy" in verdict.message
 
 
+@on("H100")
+def test_a_rung_that_would_hang_gets_the_emulators_fault():
+    from nbclient.exceptions import CellExecutionError
+
+    from tests.course.editing import run_edited
+
+    with pytest.raises(CellExecutionError, match=r"Deadlock.*`plgpu.barrier_wait\(landed\)"):
+        run_edited(21, {"if not wait_first:": "if True:"})
+
+
+@on("T4")
+def test_the_paged_decoder_is_native_on_a_t4():
+    verdict = paste("20d", revealed("20d"))
+    assert verdict.status == "passed" and "it is right and has no race" in verdict.message, verdict
+
+
 @pytest.mark.parametrize(
     "name",
     [

@@ -265,5 +265,5 @@ def test_the_manuals_fence_for_global_memory(card):
 
     run = lab.emulate(card, partial(through_global_memory, scope["fence_global_memory"]), ROWS)
     np.testing.assert_array_equal(run.result, 2 * ROWS)
-    with pytest.raises(lab.Fault, match="`first_ref` after threads stored.*only shared memory"):
+    with pytest.raises(lab.Fault, match=r"`first_ref` after threads stored.*only shared memory"):
         lab.emulate(card, partial(through_global_memory, plgpu.commit_smem), ROWS)

@@ -1,4 +1,4 @@
-"""`lab.emulate` on kernels that are not the course's: atomics, names, errors, and a project's CI."""
+"""`lab.emulate` on other people's kernels: atomics, names, errors, and a project's CI."""
 
 import shutil
 import sysconfig

@@ -8,6 +8,8 @@ from nbclient import NotebookClient
 from pallas_lab.show import display
 from tools import lessons
 
+NO_COMPILERS = {"PALLAS_LAB_COMPILERS": "", "JAX_PLATFORMS": "cpu"}
+
 
 def run_edited(number, edits, then="", **variables):
     """All that the lesson shows as text. `then` is a last cell, and None unsets a variable."""
@@ -15,7 +17,7 @@ def run_edited(number, edits, then="", **variables):
     notebook = nbformat.read(path, as_version=4)
     for old, new in edits.items():
         (cell,) = (c for c in notebook.cells if c.cell_type == "code" and old in c.source)
-        cell.source = cell.source.replace(old, new)
+        cell.source = cell.source.replace(old, new, 1)
     notebook.cells.append(nbformat.v4.new_code_cell(then))
     environment = os.environ | {display.STATIC: "1", "JAX_NUM_CPU_DEVICES": None} | variables
     client = NotebookClient(notebook, resources={"metadata": {"path": path.parent}})

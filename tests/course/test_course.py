@@ -138,3 +138,11 @@ def test_every_assertion_in_a_lesson_says_what_it_wanted(path):
         n for cell in cells(path, "code") for n in ast.walk(ast.parse("".join(cell["source"])))
     )
     assert [ast.unparse(n) for n in nodes if isinstance(n, ast.Assert) and not n.msg] == []
+
+
+@pytest.mark.parametrize("path", lessons(), ids=lambda path: path.stem)
+def test_every_comparison_in_a_lesson_says_what_it_was_with(path):
+    trees = (ast.parse("".join(cell["source"])) for cell in cells(path, "code"))
+    calls = (ast.unparse(n) for tree in trees for n in ast.walk(tree) if isinstance(n, ast.Call))
+    comparisons = (call for call in calls if call.startswith(("np.testing", "partial(np.testing")))
+    assert [call for call in comparisons if "compared with" not in call] == []

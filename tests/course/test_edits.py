@@ -1,36 +1,33 @@
-"""A lesson survives its obvious edits, with no compilers, or says in words what it needs."""
+"""A lesson survives edits to its code, broken kernels included. `test_settings.py` has the rest."""
 
 import pytest
 from nbclient.exceptions import CellExecutionError
 
-from tests.course.editing import run_edited
+import pallas_lab as lab
+from pallas_scan.compat import jax_is_before
+from tests.course.editing import NO_COMPILERS, run_edited
+from tests.lab.exercises.pasting import needed_by
+from tools import lessons
+from tools.cells import code_cells, run_cell
 
-pytestmark = pytest.mark.full
-NO_COMPILERS = {"PALLAS_LAB_COMPILERS": "", "JAX_PLATFORMS": "cpu"}
-SHORT_STORY = 'f">{name} {colour} {thing}"  # '
 
-
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("number", "edits"),
     [
-        (5, {"WIDTH, AHEAD = 128, 20": "WIDTH, AHEAD = 256, 7"}),
-        (5, {"AHEAD = 128, 20": "AHEAD = 128, 1"}),
-        (5, {"AHEAD = 128, 20": "AHEAD = 1024, 125"}),
         (6, {"sums_ref[...] = x_ref[0] + x_ref[1]": "sums_ref[...] = x_ref[1] + x_ref[0]"}),
         (7, {"1 + 10 * jnp.abs(v)": "10 * jnp.abs(v) + 1", "unroll=8),": "unroll=4),"}),
         (8, {"(128, 20, True": "(128, 16, True", "(512, 50, False": "(1024, 32, False"}),
         (17, {"(1 - z) * h + z * x": "h + z * (x - h)", "(h * c).sum(1)": "(c * h).sum(1)"}),
-        (18, {"GROUP = 8": "GROUP = 4", "EPSILON = 1e-6": "EPSILON = 1e-5", "(8192, 4096)": "(4096, 4096)", "shared, width=34": "shared, width=36"}),
-        (19, {"TILE, DEPTH = 128, 64": "TILE, DEPTH = 64, 128"}),
+        (18, {"shared, width=34": "shared, width=36"}),
         (20, {"(512, 2048, 8192, 32768)": "(512, 1024)", "(3, 1, 512, 1, 64)": "(3, 1, 256, 1, 64)"}),
-        (21, {"SLOTS = 3": "SLOTS = 4", "jnp.float16, 128, 64": "jnp.float16, 64, 128"}),
-        (22, {"STATES = 128, 8": "STATES = 256, 4", 'f">{name} has': SHORT_STORY}),
     ],
 )  # fmt: skip
 def test_an_edit_with_no_record_says_how_to_compile_it_and_goes_on(number, edits):
     assert "This needs the real compilers" in run_edited(number, edits, **NO_COMPILERS)
 
 
+@pytest.mark.full
 def test_the_language_model_takes_other_sizes_and_words():
     edits = {
         "STATES = 128, 8": "STATES = 96, 8",
@@ -49,34 +46,44 @@ assert np.isnan(loss[:2]).all() and np.isnan(slope[:2]).all() and np.isfinite(sl
     assert ">zoë has a yellow " in run_edited(22, edits, checks, **NO_COMPILERS)
 
 
-@pytest.mark.parametrize(
-    ("number", "edits"),
-    [
-        (1, {"jnp.full(128, 10.0)": "jnp.full(128, 3.0)"}),
-        (3, {"cpu=(128, 128)": "cpu=(64, 32)"}),
-        (4, {"(32, 384), np": "(50, 384), np"}),
-        (9, {"(2, 3, 20, 256)": "(2, 2, 30, 384)"}),
-        (11, {"DECAY = 0.5": "DECAY = 0.9", "PLANES = 25": "PLANES = 28"}),
-        (12, {"TILE = 8": "TILE = 16"}),
-        (13, {"1.8e-6, 355e-9": "1, 355e-9", "length=16": "length=32"}),
-        (14, {"(8, 32, 256)": "(4, 16, 512)"}),
-        (15, {"BLOCK = 64": "BLOCK = 128", "WINDOW = 100": "WINDOW = 30"}),
-        (16, {"TILE = 32": "TILE = 16", "[0, 1, 0, 0], [1": "[0, 1, 1, 0], [1"}),
-    ],
-)
-def test_a_lesson_runs_to_its_end_with_other_constants(number, edits):
-    assert f"Exercise {number}c is not attempted" in run_edited(number, edits, **NO_COMPILERS)
+WAIT = "plgpu.barrier_wait(landed.at[0])"
+START = "start_copies(k, a_ref, b_ref, a_tiles, b_tiles, landed)\n        "
+RUNG_1 = "product(waiting_kernel, *small, scratch_types=buffers(1))"
+BY_HAND, LOAD = "from_hbm(hand_kernel, by_hand)", "load(i).wait()  # and"
 
 
+@pytest.mark.skipif(jax_is_before(0, 11), reason="lesson 21's first rung needs `plgpu.mma`")
 @pytest.mark.parametrize(
-    ("number", "edits", "said"),
+    ("number", "call", "right", "wrong", "said"),
     [
-        (12, {"TILE = 8": "TILE = 12"}, "whole tiles"),
-        (20, {"BLOCK, HALF = 64": "BLOCK, HALF = 128"}, "a block is as long as a head"),
-        (22, {"HEAD = 4, 2, 32": "HEAD = 4, 3, 32"}, "an equal group"),
+        (21, RUNG_1, WAIT, f"{WAIT}; {WAIT}", r"On line \d+, `plgpu.barrier_wait.*never end"),
+        (21, RUNG_1, f"{START}{WAIT}", f"{WAIT}; {START}", "never end"),
+        (21, RUNG_1, WAIT, "pass", "copy that nothing waits for"),
+        (12, BY_HAND, LOAD, f"load(i).wait(); {LOAD}", "copy that was not started"),
+        (12, BY_HAND, LOAD, "pass  # and", "copy that nothing waits for"),
+        (18, "double(ragged)", "len(x) - 128)", "len(x))", "failed as it ran.*(?i:out.of.bounds)"),
     ],
+    ids=["doubled", "moved", "dropped", "doubled on a TPU", "dropped on a TPU", "out of bounds"],
 )
-def test_a_constant_that_cannot_work_is_named(number, edits, said):
+def test_a_broken_kernel_gets_a_sentence_and_the_mended_one_runs(
+    number, call, right, wrong, said, monkeypatch
+):
+    monkeypatch.setenv("PALLAS_LAB_COMPILERS", "")
+    lesson = lessons()[number - 1]
+    _, *cells = code_cells(lesson).values()
+
+    def run(cells):
+        source = f"{needed_by(call, cells)}\nresult = {call}"
+        run_cell("edited", source, {"__name__": "__main__"}, lesson.parent)
+
+    with pytest.raises(lab.Fault, match=said) as caught:
+        run([cell.replace(right, wrong) for cell in cells])
+    assert len(str(caught.value)) < 600
+    run(cells)
+
+
+@pytest.mark.full
+def test_jupyter_shows_such_a_fault_with_no_traceback():
     with pytest.raises(CellExecutionError) as caught:
-        run_edited(number, edits, **NO_COMPILERS)
-    assert caught.value.ename == "AssertionError" and said in caught.value.evalue
+        run_edited(21, {WAIT: f"{WAIT}; {WAIT}"}, **NO_COMPILERS)
+    assert "would never end" in caught.value.evalue and "waits.py" not in caught.value.traceback

@@ -1,8 +1,10 @@
 """What the lessons say of their records. A reader may edit a kernel, so no cell asserts these."""
 
 import json
+import re
 
 from pallas_lab.compilers import jobs, reports
+from tools import lessons
 
 
 def record(name):
@@ -45,3 +47,8 @@ def test_lesson_20_memory_visits_and_banks():
 
 def test_lesson_22_both_models_compile():
     assert not any(report.refusal for report in reports.parse(record("22-step")).values())
+
+
+def test_lesson_10_the_rival_does_not_learn_to_add():
+    (error,) = re.findall(r"tanh RNN (\d\.\d+)", lessons()[9].read_text("utf-8"))
+    assert float(error) > 0.1

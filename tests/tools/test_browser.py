@@ -72,7 +72,7 @@ def test_a_slider_outlives_a_reload_and_a_saved_lesson_opens_clean(page, address
 
     page.goto(address)
     command(page, "notebook:run-all-cells")
-    cell = page.locator(".jp-CodeCell", has_text="lab.show_blocks(iota, 8)")
+    cell = page.locator(".jp-CodeCell", has_text="lab.show_blocks(iota, PROGRAMS)")
     picture, race = cell.locator("img:visible"), page.locator(".jp-CodeCell").last
     assert not page.locator("[data-mime-type*=stderr]").all_inner_texts()
     expect(race).to_contain_text("first call")
@@ -104,7 +104,7 @@ def test_a_half_run_lesson_keeps_its_slider_until_a_restart(page, address):
     from playwright.sync_api import expect
 
     page.goto(address)
-    cell = page.locator(".jp-CodeCell", has_text="lab.show_blocks(iota, 8)")
+    cell = page.locator(".jp-CodeCell", has_text="lab.show_blocks(iota, PROGRAMS)")
     page.locator(".jp-CodeCell", has_text="lab.show_blocks(stamp)").locator(".cm-content").click()
     command(page, "notebook:run-all-above")
     expect(cell.get_by_role("slider")).to_be_visible()

@@ -217,7 +217,7 @@ class _WithinAProgram:
     def _unfenced(
         self, party: Party, times: dict[int, np.ndarray], now: _Access, before: _Access
     ) -> Race | None:
-        """An access by threads that a barrier puts before the TMA's or a `wgmma`'s, and no fence."""
+        """An access by threads that comes before the TMA's or a `wgmma`'s, with no fence."""
         if not party.engine.uses_the_async_proxy:
             return None
         clocks = self._clocks

@@ -51,7 +51,7 @@ class RegisterPool:
         self._grant()
 
     def _grant(self) -> None:
-        """Let each warpgroup go on if the pool allows it, starting with those that ask for least."""
+        """Let each warpgroup go on if the pool allows it. Those that ask for least go first."""
         counts = {group: int(asks.operands[0], 0) for group, asks in self._wanted.items()}
         for group in sorted(counts, key=lambda group: counts[group] - self._held[group]):
             if self._held[group[0]].sum() - self._held[group] + counts[group] <= self._size:

@@ -31,6 +31,7 @@ from pallas_lab.diagnosis.analysis.touches import (
     window,
 )
 from pallas_lab.diagnosis.analysis.tracing import is_plain_jax
+from pallas_lab.diagnosis.source import line_of
 from pallas_scan import jaxprs
 from pallas_scan.compat import scan_inputs
 
@@ -55,6 +56,7 @@ class Site:
     clips: bool  # A copy that may hang over the edge.
     pipelined: bool
     partner: int | None  # The other end of a copy.
+    line: str | None  # Of the reader's source.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -306,6 +308,7 @@ class _Walk:
                 clips=touch.edge != "fault",
                 pipelined=is_pipelined(equation),
                 partner=partner,
+                line=line_of(equation),
             )
             records.append(self._record(site, touch, part, active))
         return records

@@ -1,4 +1,4 @@
-"""Whether each wait at a TPU's semaphore or a GPU's barrier is answered. If not, it never ends.
+"""Whether each wait at a TPU's semaphore or a GPU's barrier pairs up with a copy or an arrival.
 
 This steps through the integer arithmetic in Python, so it suits only small kernels.
 """
@@ -27,8 +27,15 @@ class _Unknown:
     """A Ref, or data. Each is equal only to itself."""
 
 
-class _Stuck(Exception):
-    pass
+class Unpaired(Exception):
+    """A wait that nothing answers, or a copy that nothing waits for."""
+
+    def __init__(self, equation: Any) -> None:
+        self.equation = equation
+
+    @property
+    def is_a_wait(self) -> bool:
+        return self.equation.primitive.name.endswith("_wait")
 
 
 def _is_a_barrier(aval: Any) -> bool:
@@ -54,7 +61,11 @@ def _take_turns(warpgroups: list[collections.deque[_Visit]]) -> None:
     arrived: collections.Counter[Any] = collections.Counter()
     waited: collections.Counter[Any] = collections.Counter()
 
+    copies: list[tuple[_Visit, int]] = []  # Each, and the rounds that are over when it starts.
+
     def goes_on(number: int, visit: _Visit) -> bool:
+        if visit.equation.primitive.name == "copy_gmem_to_smem":
+            copies.append((visit, arrived[visit.barrier] // visit.arrivals))
         if visit.equation.primitive.name != "barrier_wait":
             arrived[visit.barrier] += 1
         elif arrived[visit.barrier] // visit.arrivals > waited[number, visit.barrier]:
@@ -68,13 +79,17 @@ def _take_turns(warpgroups: list[collections.deque[_Visit]]) -> None:
             while visits and goes_on(number, visits[0]):
                 visits.popleft()
         if sum(map(len, warpgroups)) == left:
-            raise _Stuck(next(filter(None, warpgroups))[0].equation)
+            raise Unpaired(next(filter(None, warpgroups))[0].equation)
+    for copy, rounds in copies:
+        if all(waited[number, copy.barrier] <= rounds for number in range(len(warpgroups))):
+            raise Unpaired(copy.equation)
 
 
 class _Run:
     def __init__(self, call: Call) -> None:
         self.call, self.ids = call, np.zeros(len(call.grid), np.int32)
         self.on_their_way: collections.Counter[Any] = collections.Counter()  # Elements in flight.
+        self.last_started: dict[Any, Any] = {}
         self.visits: collections.deque[_Visit] = collections.deque()
         # A program's warpgroups share the Refs of a scope, which are new each time that it opens.
         self.scoped: dict[Any, _Unknown] = collections.defaultdict(_Unknown)
@@ -114,7 +129,9 @@ class _Run:
         key = (getattr(semaphore, "ref", semaphore), *(int(_known(i)) for i in place))
         self.on_their_way[key] += size if equation.primitive.name == "dma_start" else -size
         if self.on_their_way[key] < 0:
-            raise _Stuck(equation)
+            raise Unpaired(equation)
+        if equation.primitive.name == "dma_start":
+            self.last_started[key] = equation
 
     def apply(self, equation: Any, inputs: list[Any]) -> Sequence[Any]:
         name, params = equation.primitive.name, equation.params
@@ -156,20 +173,19 @@ class _Run:
         return unknown
 
 
-def endless_wait(call: Call) -> Any:
-    """The first wait that nothing answers, or None if all are answered.
+def pair_up_waits(call: Call) -> None:
+    """Follow every program, and match its waits with its copies and arrivals.
 
     Raises:
+        Unpaired: At the first wait that nothing answers, or a copy that nothing waits for.
         CannotTell: The kernel branches on its data, or uses a barrier in a way not followed here.
     """
-    if not call.primitives & {"dma_wait", "barrier_wait"}:
-        return None
-    try:
-        run, refs = _Run(call), [_Unknown() for _ in call.body.invars]
-        with jax.default_device(cpu()):
-            for first in range(0, len(call.programs), call.threads):
-                team = call.programs[first : first + call.threads]
-                _take_turns([run.warpgroup(ids, refs) for ids in team])
-    except _Stuck as stuck:
-        return stuck.args[0]
-    return None
+    if not call.primitives & {"dma_start", "dma_wait", "barrier_wait", "copy_gmem_to_smem"}:
+        return
+    run, refs = _Run(call), [_Unknown() for _ in call.body.invars]
+    with jax.default_device(cpu()):
+        for first in range(0, len(call.programs), call.threads):
+            team = call.programs[first : first + call.threads]
+            _take_turns([run.warpgroup(ids, refs) for ids in team])
+    for semaphore in +run.on_their_way:
+        raise Unpaired(run.last_started[semaphore])

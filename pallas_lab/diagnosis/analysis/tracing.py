@@ -72,7 +72,7 @@ class Interpreted(Exception):
 
 
 def trace_natively(target: str, f: Callable[..., Any], *args: Any) -> Any:
-    """`jax.jit(f).trace(*args)` for the target. Raises `Interpreted` unless every kernel is native."""
+    """`jax.jit(f).trace(*args)` for the target. Raises `Interpreted` if a kernel would be."""
     with simulate(target), contextlib.redirect_stdout(io.StringIO()) as printed:
         traced = jax.jit(lambda *args: f(*args)).trace(*args)
     if any(e.params["interpret"] for e in launches_on_accelerator(jaxprs.opened(traced.jaxpr)[0])):

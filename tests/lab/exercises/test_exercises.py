@@ -33,10 +33,12 @@ SLIPS = [
     ("1c", "jax.ShapeDtypeStruct((x.shape[0], 1), x.dtype)", "(x.shape[0], 1)", "needs a dtype too"),
     ("1c", "out_shape)(x)", "out_shape)", "Call that on the arrays"),
     ("1c", "return lab", "lab", "Put `return` before its launch"),
-    ("2a", "- 1 - i", "- i", "out_of_bounds"),
+    ("1b", "out_ref[half:] = x_ref[:half]", "out_ref[2 * half] = x_ref[0]", r"out_of_bounds\*\*: On line 5, `out_ref\[2"),
+    ("2a", "- 1 - i", "- i", r"^(?!.*grid).*out_of_bounds\*\*: On line 5, `out_ref"),
     ("2a", "pl.num_programs(0) - 1", "7", r"float32\[5, 256\]"),
-    ("2b", "grid=(len(x) - 1,)", "grid=(len(x),)", "out_of_bounds"),
+    ("2b", "grid=(len(x) - 1,)", "grid=(len(x),)", r"On line 4, .*grid \(8,\) is too large: a grid of \(7,\)"),
     ("2b", "x_ref[pl.ds(i + 1, 1)] -", "x_ref[pl.ds(i + 1, 1)] +", "of program 0"),
+    ("2c", "x.shape[1] // 128", "x.shape[1] // 64", r"On line \d+, .*grid \(2, 4\) is too large"),
     ("2c", "(i + j) % 2", "j % 2", r"row 8, column 0.*program \(1, 0\)"),
     ("2c", "pl.ds(128 * j", "pl.ds(j", "race"),
     ("2c", "pl.program_id(0)", "jax.lax.axis_index('i')", "line 3.*use `pl.program_id"),
@@ -81,7 +83,7 @@ SLIPS = [
     ("8b", "128 // channels", "1", "should end in 8 × 5 × 16"),
     ("8b", "batch // rows", "batch // 8", "gap"),
     ("8c", "-jnp.inf", "-1000", r"bfloat16\[16, 3\]"),
-    ("8c", "-jnp.inf", "0", "time step 0"),
+    ("8c", "-jnp.inf", "0", "time step 0.*starts at 0"),
     ("8c", "[x_ref[now] for now in times]", "(x_ref[now] for now in times)", "1 at a time"),
     ("9a", "(1 - h_ref[now] ** 2)", "(1 - jnp.tanh(h_ref[now]) ** 2)", "time step 0"),
     ("9b", "whh * lax.fori_loop", "lax.fori_loop", "values are wrong"),
@@ -100,7 +102,7 @@ SLIPS = [
     ("12a", "tiles - 1 - i", "tiles - i", r"\*\*out_of_bounds.*The map is on line 11"),
     ("12b", "pl.program_id(1) == 0", "pl.program_id(1) >= 0", "time step 8"),
     ("12b", "pl.program_id(1) == 0", "pl.program_id(0) == 0", "values are wrong"),
-    ("12c", "load(i).wait()", "pass", "values are wrong|raised"),
+    ("12c", "load(i).wait()", "pass", "starts a copy that nothing waits for"),
     ("12c", "load(0).start()", "pass", r"line 11, `load\(i\).wait\(\)`.*would never end"),
     ("12c", "i + 1 < tiles", "i + 2 < tiles", "would never end"),
     ("12c", "load(i).wait()", "load(0).wait()", "would never end"),
@@ -115,7 +117,7 @@ SLIPS = [
     ("14c", "(i, i + 1)", "(i + 1, i)", "time step 0"),
     ("15a", "(columns < 4) | ", "", "query"),
     ("15b", "total * jnp.exp(most - new)", "total", "row"),
-    ("15b", "-1e30", "0", r"float32\[16, 384\].*row 1"),
+    ("15b", "-1e30", "0", r"float32\[16, 384\].*row 1.*starts at 0"),
     ("15b", "jnp.maximum(most, x.max(axis=1, keepdims=True))", "x.max(axis=1, keepdims=True)", "row 2"),
     ("15c", "jnp.minimum(j, last)", "j", "load only"),
     ("15c", "jnp.where(inside, x_ref[...], 0.0)", "x_ref[...]", "values are wrong"),
@@ -153,12 +155,22 @@ SLIPS = [
      "count twice" if jax.__version_info__ < (0, 11) else "For a T4.*`jnp.where`"),  # By value only.
     ("20c", "row >= edges", "row > edges", "row 0"),
     ("20c", "last_ref[i] + 1", "first_ref[i] + 1", "row 20"),
+    ("20d", "key < length", "key >= 0", "past the sequence's length"),
+    ("20d", "table_ref[b, BLOCK // PAGE * j + n]", "table_ref[0, BLOCK // PAGE * j + n]", "sequence 1"),
+    ("20d", "length + BLOCK - 1", "length", "sequence 0"),
     ("21a", "number % (n // TILE)", "0", "column 128"),
+    # Answers that are right on the first few blocks, parts or rows.
+    ("12b", "pl.program_id(1) == 0", "pl.program_id(1) % 2 == 0", "time step 16"),
+    ("18a", "jnp.minimum(4 * i, height - 4)", "jnp.where(i == 0, 0, height - 4)", r"float32\[13, 70\]"),
+    ("21a", "number // (n // TILE)", "jnp.minimum(number // (n // TILE), 1)", "row 256"),
+    ("22c", "target < 0", "target <= 0", "row 0"),
+    ("23a", "part == 0", "part % 3 == 0", "values are wrong"),
     ("21b", "plgpu.commit_smem()", "pass", "read the tile too soon"),
     ("21b", "plgpu.wait_smem_to_gmem(0)", "pass", "may end before its copy"),
     ("21b", "    tile[...] =", "    plgpu.barrier_wait(ring[2].at[1])\n    tile[...] =", r"line 2, `plgpu.barrier_wait.*would never end"),
     ("21c", "buffers(SLOTS)", "[*buffers(SLOTS)[:2], plgpu.Barrier(num_arrivals=3, num_barriers=SLOTS)]", "too few arrivals"),
     ("23a", "jnp.where(part == 0, 1.0, 0.0) * ", "", "Each part has added the bias"),
+    ("23c", "(first, 0 * first + 1)", "(0 * first, jnp.exp(first))", r"^(?!.*out of range).*starts at 0"),
     ("23b", "(row & 15) - 8", "row & 15", "values are wrong"),
     ("23c", "total * jnp.exp(most - top) + ", "total + ", "values are wrong"),
     ("21c", "quarter * part", "0", "row 0, column 0"),
@@ -251,6 +263,7 @@ ADVICE = [
     ("2b", "out_ref[pl.ds(i, 1)] =", "if i >= 0: out_ref[pl.ds(i, 1)] =", r"guard a store with `pl.when`\.$"),
     ("1a", "x_ref[...] * y_ref[...]", "lab.todo(x_ref[...])", r"and not inside it\.`\.$"),
     ("1a", "x_ref[...] * y_ref[...]", "jnp.multiply(x_ref[...])", r"positional argument: 'y'`\.$"),
+    ("2b", "out_ref[pl.ds(i, 1)] =", "out_ref[...] =", r"^(?!.*out_shape).*own part of it"),
     ("1a", "x_ref, y_ref, out_ref", "x_ref, out_ref", "one Ref for each input"),
     ("1a", "* y_ref[...]", "* y_ref", r"line 3, [^:]*`y_ref` has no index.*as in `y_ref\[...\]`\.$"),
     ("1a", "out_ref[...] =", "out_ref =", "On line 3, `out_ref = "),
@@ -324,6 +337,22 @@ def test_a_pass_says_that_a_gpu_would_only_interpret_the_answer():
     assert "no findings for a GPU" not in verdict.message
 
 
+def test_the_picture_of_a_wrong_value_does_not_blame_a_harmless_overlap():
+    verdict = paste("23a", revealed("23a").replace("part == 0", "part >= 0"))
+    assert verdict.status == "failed" and "collision" not in verdict.picture["text/plain"]
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="needs Mosaic GPU for a T4")
+def test_a_carry_that_changes_its_layout_is_explained():
+    def kernel(x_ref, out_ref):
+        step = lambda i, most: jnp.maximum(most, x_ref[i])  # noqa: E731
+        out_ref[0] = jax.lax.fori_loop(0, 4, step, jnp.full(128, -1e30)).max()
+
+    x = np.ones((4, 128), "float32")
+    (finding,) = lab.diagnose(lab.pallas_call(kernel, x[0, :1]), x, target="T4")
+    assert "Start it from a value that the kernel has loaded" in finding.message
+
+
 def test_a_right_answer_is_told_which_constant_the_check_expects():
     verdict = paste("11a", revealed("11a"), DECAY=0.9)
     assert "expects `DECAY = 0.5`, and yours is 0.9" in verdict.message
@@ -332,7 +361,7 @@ def test_a_right_answer_is_told_which_constant_the_check_expects():
 # Every slip in the exercises that are easiest to fool, and one for each kind of rule or advice.
 @pytest.mark.sample(
     also=(
-        "1a", "1c", "2c", "3b", "4c", "5b", "7b-return", "7c-row.max", "8b-128", "9c", "12c",
+        "1a", "1b-out_ref", "1c", "2b-grid", "2c", "3b", "4c", "5b", "7b-return", "7c-row.max", "8b-128", "9c", "12c",
         "15c-jnp.minimum", "18c-jnp.sum(row)", "20a-key <=", "21b-plgpu.commit", "21c-buffers",
         "18a-jnp.minimum", "22c-constant_values=-1e30", "23a", "23c",
     )

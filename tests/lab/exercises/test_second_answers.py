@@ -657,6 +657,21 @@ def long_cross_entropy(logits, targets):
     losses = jax.ShapeDtypeStruct(targets.shape, jnp.float32)
     return lab.pallas_call(kernel, losses, grid=targets.shape)(logits, targets)
 """,
+    "20d": """
+def paged_kernel(b, q_ref, k_ref, v_ref, table_ref, lengths_ref, out_ref, tile, pages):
+    q = load(fetch(tile, q_ref.at[b]), LHS)
+    def step(j, state):
+        for n in range(4):
+            fetch_page(pages, n, k_ref.at[table_ref[b, 4 * j + n]])
+        scores = scores_of(q, pages, tile)
+        for n in range(4):
+            fetch_page(pages, n, v_ref.at[table_ref[b, 4 * j + n]])
+        _, key = positions(0, j, 16 * table_ref.shape[1])
+        return absorb(state, jnp.where(key < lengths_ref[b], scores, -jnp.inf), pages, tile)
+    none = zeros().sum(axis=1)
+    _, total, mixed = lax.fori_loop(0, table_ref.shape[1] // 4, step, (none - 1e30, none, zeros()))
+    put(out_ref.at[b], mixed / spread(total), tile)
+""",
     "21a": """
 def by_hand(a, b):
     def kernel(a_ref, b_ref, out_ref, *ring):
@@ -723,3 +738,28 @@ def test_a_second_answer_passes(name):
 def test_every_exercise_has_a_second_answer():
     names = {name for path in lessons() for name in exercises.of_lesson(int(path.name[:2]))}
     assert set(ANSWERS) == names
+
+
+@pytest.mark.each_jax
+def test_an_accumulator_may_be_among_the_scratch_types():
+    answer = """
+def split_k(a, b):
+    extra = -len(b) % (4 * DEPTH)
+    a, b = jnp.pad(a, [(0, 0), (0, extra)]), jnp.pad(b, [(0, extra), (0, 0)])
+    steps = len(b) // (4 * DEPTH)
+    def kernel(a_ref, b_ref, out_ref, a_tiles, b_tiles, landed, total_ref):
+        part = lax.axis_index("part")
+        @pl.loop(0, steps)
+        def _(k):
+            start_copies(steps * part + k, a_ref, b_ref, a_tiles, b_tiles, landed)
+            plgpu.barrier_wait(landed.at[0])
+            plgpu.wgmma(total_ref, a_tiles.at[0], b_tiles.at[0])
+            plgpu.wgmma_wait(0)
+        out_ref[part] = total_ref[...]
+    scratch = [*buffers(1), plgpu.ACC((TILE, TILE), jnp.float32)]
+    parts = jax.ShapeDtypeStruct((4, TILE, TILE), jnp.float32)
+    options = {"grid": (4,), "grid_names": ("part",), "scratch_types": scratch}
+    call = plgpu.kernel(kernel, out_type=parts, **options)
+    return run(call, a, b).sum(0)
+"""
+    assert (verdict := paste("21c", answer)).status == "passed", verdict.message
