@@ -490,17 +490,18 @@ def indrnn(
         whh: The recurrent weights, one per channel.
         h0: The state before the first step: x without its time axis. Default zeros.
         activation: Any elementwise JAX function. It may close over single numbers, traced
-            or not, and gradients reach those too. One that differs from lane to lane, or that
-            no kernel can hold, runs as `lax.scan` with one warning.
+            or not, and gradients reach those too. One that closes over an array, or that
+            the kernels do not support, runs as `lax.scan` with one warning.
         seq_dim: The time axis of x.
         channel_dim: The channel axis of x.
         reverse: Run from each sequence's last step to its first, so that row 0 is the
             final state.
-        lengths: The steps in each sequence: x without its time and channel axes. Later
-            steps leave the state as it is, whatever x holds there. Traced lengths cannot
-            be checked, and are clipped to the time axis.
-        backend: "auto" suits the device. "mosaic_gpu" or "mosaic_tpu" runs or says why not.
-            "xla" is `lax.scan`, and the one with forward-mode and second derivatives.
+        lengths: The number of steps in each sequence, shaped like x without its time and channel
+            axes. Later steps leave the state as it is, whatever x holds there. Traced lengths
+            cannot be checked, and are clipped to the time axis.
+        backend: "auto" chooses for the device. "mosaic_gpu" or "mosaic_tpu" runs, or raises an
+            error that says why not. "xla" is `lax.scan`, which also has forward-mode and second
+            derivatives.
         interpret: None runs the kernel natively where the device can, and interprets
             it elsewhere. False also lets you compile for a device that is absent.
         config: Block sizes, in place of those that suit the shape, dtype and device.
@@ -697,8 +698,8 @@ def indrnn_parallel(
     if activation is not jax.nn.relu:
         raise ValueError(
             f"activation must be jax.nn.relu, got {getattr(activation, '__name__', activation)}. "
-            "Only a run of ReLU steps is one clamped linear map, which is what makes time "
-            "parallel. Use indrnn for any other."
+            "indrnn_parallel merges a run of steps into one, and that works only for ReLU. Use "
+            "indrnn for any other activation."
         )
     plan = engine.make_plan(x, whh, h0, dtype=x.dtype, caller="indrnn", time_axis=axes.time)
     with engine.explained():

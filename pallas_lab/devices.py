@@ -83,7 +83,7 @@ class CurrentDevice:
         """Whether a `plgpu.kernel` is native here, if it has these needs.
 
         `needs_mma` is for `lab.mma`, `needs_tma` for Hopper and later, and `needs_hopper` for
-        `wgmma`, which later cards lack.
+        `wgmma`, which later GPUs lack.
         """
         card = self._target._hardware
         lacks = (
@@ -182,7 +182,7 @@ def _capability() -> tuple[int, ...]:
 
 @contextlib.contextmanager
 def simulate(target: str | Device) -> Iterator[None]:
-    """Make every choice as on a target, such as "T4", "H200", "v5e", "gpu" or "tpu".
+    """Make the course's code behave as it would on a target, such as "T4", "v5e" or "gpu".
 
         with simulate("T4"):
             print(current_device())
@@ -202,7 +202,7 @@ def simulate(target: str | Device) -> Iterator[None]:
             stack.enter_context(compat.mosaic_gpu_architecture(_capability))
         if device.platform == "cuda":
             capability = ".".join(map(str, device.capability))
-            facts = {"core_count": device.cores, "compute_capability": capability}
+            facts: dict[str, Any] = {"core_count": device.cores, "compute_capability": capability}
             stack.enter_context(mock.patch.multiple(jax.Device, create=True, **facts))
         yield
 

@@ -130,9 +130,10 @@ def _tile_by_tile(_: Any, total: Any, a: Any, b: Any) -> Any:
 
 
 def mma(total: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
-    """`total + a @ b` on the tensor cores, inside a `plgpu.kernel` that is lowered by lane.
+    """`total + a @ b` on the tensor cores, inside a `plgpu.kernel` with `Lane` lowering.
 
-    Their layouts are `MMA_ACC`, `MMA_LHS` and `MMA_RHS`. Interpreted, it is a plain product.
+    The three values must have the layouts `MMA_ACC`, `MMA_LHS` and `MMA_RHS`, in that order. When
+    the kernel is interpreted, this is a plain matrix product.
     """
     plgpu, card = pallas_module("mosaic_gpu"), device_for()
     (m, k), (_, n) = a.shape, b.shape

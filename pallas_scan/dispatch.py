@@ -273,8 +273,9 @@ def _launch(plan: Plan, sweep: Sweep, arrays: Arrays) -> Arrays:
             return chunks.in_chunks(_launch_in_order, plan, sweep, arrays, count)
         if plan.config.chunks:
             warn_once(
-                f"{plan.caller} is ignoring config.chunks and taking the steps in order, since a "
-                "step is not provably gain * h + offset in each float32 of its state."
+                f"{plan.caller} is ignoring config.chunks and taking the steps in order. Chunks "
+                "need a linear step, gain * h + offset for each float32 element of the state, and "
+                "this step could not be shown to be one."
             )
     return _launch_in_order(plan, sweep, arrays)
 

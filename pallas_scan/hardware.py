@@ -32,7 +32,7 @@ class Device:
     name: str  # As JAX's `device_kind` spells it.
     platform: str  # "cpu", "cuda", "rocm" or "tpu"
     capability: tuple[int, ...] = ()  # NVIDIA's compute capability, such as (7, 5)
-    cores: int = 1
+    cores: int = 1  # A GPU's SMs, or a TPU's cores.
     local_bytes: int = 0  # Shared memory per GPU program, or scoped VMEM per TPU kernel.
     threads_per_core: int = 0
     gigabytes_per_second: int = 0
@@ -49,7 +49,7 @@ class Device:
 
 
 CPU = Device("cpu", "cpu")
-# Cores and bandwidth are the published figures. A key is what `target=` takes.
+# The counts of SMs and the bandwidths are the published figures. A key is what `target=` takes.
 DEVICES = {
     "T4": Device("Tesla T4", "cuda", (7, 5), 40, 65_536, 1024, 320),
     "A100": Device("NVIDIA A100", "cuda", AMPERE, 108, 166_912, 2048, 1555),

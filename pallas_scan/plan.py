@@ -25,13 +25,14 @@ class Config:
 
         indrnn(x, whh, backend="mosaic_gpu", config=Config(lanes=256, ahead=8))
 
-    The kernels see x as (rows, time, lanes): rows are all the axes before time, and
-    lanes all those after it. A config changes the speed, and not what is computed.
+    The kernels see x as (rows, time, lanes). The axes before time are flattened into rows, and
+    those after it into lanes. For (batch, time, channels), a row is a sequence and a lane is one
+    of its channels. A config changes the speed, and not what is computed.
 
     Attributes:
-        rows: Rows per program. On a CPU, the most of the first axis to advance at once.
-        lanes: Lanes per program. On a CPU, the most of the last axis to advance at once.
-        ahead: Loads issued before they are needed, on a GPU or a TPU.
+        rows: Rows per program. On a CPU, the block size along the first axis.
+        lanes: Lanes per program. On a CPU, the block size along the last axis.
+        ahead: How many time steps are loaded before they are needed, on a GPU or a TPU.
         steps: Time steps per tile, on a TPU.
         chunks: For `fused_scan`, the chunks of time that run at once. 1 takes the steps in order.
     """

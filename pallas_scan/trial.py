@@ -75,7 +75,7 @@ def compare(ours: Any, plain: Any, within: float) -> None:
     for got, want in zip(jax.tree.leaves(ours), jax.tree.leaves(plain), strict=True):
         error = np.abs(np.asarray(got, "f4") - np.asarray(want, "f4")).max() / np.abs(want).max()
         if not error <= within:
-            raise AssertionError(f"a result is out by {error:.2%} of its largest element")
+            raise AssertionError(f"a result is wrong by {error:.2%} of its largest element")
 
 
 def run(family: str, device: Any) -> None:

@@ -19,13 +19,12 @@ __all__ = ["if_compiled", "python_for"]
 
 @contextlib.contextmanager
 def if_compiled() -> Iterator[None]:
-    """For a block that only wants the compiler's figures. If there are none, say why and go on.
+    """Run a block that needs the compilers. If they are missing, say so and skip the rest of it.
 
         with if_compiled():
             print(compile_reports("T4", {"mine": mine}, x))
 
-    There are none if the compilers are needed and not installed, or if a kernel cannot be
-    emulated. A `Fault` in a kernel is still raised.
+    The block is also skipped if the emulator cannot run its kernel. A `Fault` is still raised.
     """
     try:
         yield

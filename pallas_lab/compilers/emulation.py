@@ -77,14 +77,14 @@ class Run:
         count = f"Pallas launches: {len(self.launches)}."
         if self.unchecked:
             count += (
-                f" The indices of {', '.join(self.unchecked)} could not be followed, so an access "
-                "that strays into the next row, block or buffer would not show."
+                f" The indices of {', '.join(self.unchecked)} could not be worked out, so an "
+                "access that strays into the next row, block or buffer would not be caught."
             )
         if sums := dict.fromkeys(name for x in self.launches for name in x.unordered_sums):
             count += (
                 f" Atomics add floats to `{'`, `'.join(sums)}` in no fixed order. This result "
-                "comes from one of many orders, so a GPU may round it differently, and differently on "
-                "each run."
+                "comes from one of many orders, so a GPU may round it differently, and "
+                "differently on each run."
             )
         return "\n\n".join([f"{self.evidence} {count}", *tables])
 
@@ -99,7 +99,7 @@ def _check_size(what: str, amount: int, limit: int) -> None:
     if amount > limit:
         raise Unsupported(
             f"This has {amount:,} {what}, and the emulator's limit for a launch is {limit:,}. "
-            "A few programs' worth of input shows the same faults and ratios."
+            "Use a smaller input. A few programs are enough to show the same faults and ratios."
         )
 
 
@@ -170,7 +170,7 @@ def _on_copies(f: Callable[..., Any], places: list[int], *args: Any) -> Any:
     """`f`, with new Refs for the leaves of `args` at these places. It also returns their values."""
     leaves, tree = jax.tree.flatten(args)
     leaves = [jax.new_ref(x) if i in places else x for i, x in enumerate(leaves)]
-    return f(*tree.unflatten(leaves)), [leaves[i][...] for i in places]
+    return f(*jax.tree.unflatten(tree, leaves)), [leaves[i][...] for i in places]
 
 
 def _obtain(target: str, f: Callable[..., Any], args: Any, record: str | None) -> Any:
@@ -185,7 +185,7 @@ def _obtain(target: str, f: Callable[..., Any], args: Any, record: str | None) -
             )
         _check_size("bytes", getattr(leaf, "nbytes", 0), MAX_BYTES)
     job = functools.partial(_on_copies, f, list(refs)) if refs else f
-    found, source = jobs.obtain(record, _work, target, job, tree.unflatten(leaves))
+    found, source = jobs.obtain(record, _work, target, job, jax.tree.unflatten(tree, leaves))
     if refs and "result" in found:
         found["result"], values = found["result"]
         for ref, value in zip(refs.values(), values, strict=True):

@@ -42,8 +42,8 @@ def _pip_install(python: Path, wanted: Path) -> None:
                 print("Unpacking them, which takes a minute or so.", flush=True)
     if pip.returncode:
         raise RuntimeError(
-            "pip could not install the compilers, so the lessons will go on showing their "
-            f"records. It said:\n{''.join(lines[-15:])}"
+            "pip could not install the compilers, so the lessons will go on showing saved "
+            f"results. It said:\n{''.join(lines[-15:])}"
         )
 
 

@@ -217,6 +217,6 @@ def recorded(record: str | None, target: str, *job: Any) -> tuple[dict[str, Any]
     path = RECORDS / f"{record}.json"
     found = json.loads(path.read_text()) if record and path.exists() else None
     if not found or found["fingerprint"] != fingerprint(target, *job):
-        why = "our record was made from other code or shapes" if found else "we have no record"
+        why = "the saved result is for other code or shapes" if found else "no result is saved"
         raise NoCompilers(f"This needs the real compilers, since {why}: {_how_to_get(target)}.")
-    return found, "from a record of this very code"
+    return found, "a saved result for this exact code"

@@ -1,7 +1,6 @@
-"""How many programs of a launch fit on a core at once, as NVIDIA's `cuda_occupancy.h` counts.
+"""How many programs of a launch fit on an SM at once, as NVIDIA's `cuda_occupancy.h` counts.
 
-In Nsight Compute's terms a program is a block, a core is an SM, and each of `limits` is a
-"Block Limit".
+In Nsight Compute's terms a program is a block, and each of `limits` is a "Block Limit".
 """
 
 from __future__ import annotations
@@ -9,7 +8,7 @@ from __future__ import annotations
 from pallas_scan.hardware import AMPERE, REGISTER_BYTES, WARP, Device
 from pallas_scan.shapes import round_up
 
-_QUARTERS = 4  # A core's registers are in four parts, and a warp's must all lie in one.
+_QUARTERS = 4  # An SM's registers are in four parts, and a warp's must all lie in one.
 _MOST_PROGRAMS: dict[tuple[int, ...], int] = {
     (7, 5): 16,
     (8, 0): 32,
@@ -22,7 +21,7 @@ _MOST_PROGRAMS: dict[tuple[int, ...], int] = {
 
 
 def limits(card: Device, threads: int, registers: int, shared_bytes: int) -> dict[str, int]:
-    """How many programs each of a core's resources has room for. The least one holds."""
+    """How many programs each of an SM's resources has room for. The least one holds."""
     warps = round_up(threads, WARP) // WARP
     warps_in_a_quarter = REGISTER_BYTES // _QUARTERS // (4 * WARP * round_up(max(registers, 1), 8))
     found = {

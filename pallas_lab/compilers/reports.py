@@ -34,36 +34,61 @@ _COLUMNS = {
     "loads in flight": "loads_in_flight",
     "barriers": "barriers",
     "programs": "programs",
-    "fit on a core": "programs_per_core",
+    "fit on an SM": "programs_per_core",
     "limited by": "limited_by",
     "waves": "waves",
 }
-_MOST_NAMED = 4  # Of the launches that leave the card idle.
+_MOST_NAMED = 4  # Of the launches that leave most of the GPU idle.
 
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """The fields from `launches` on are for a GPU. Its largest kernel gives those of the code."""
+    """What a compiler made of one function. It displays as a table with a row for each launch.
 
-    seconds: float = dataclasses.field(compare=False)  # To compile, on a CPU.
+    The attributes from `launches` on are for a GPU. Those from `registers` to `waves` describe
+    the function's largest kernel.
+
+    Attributes:
+        seconds: How long it took to compile, on a CPU.
+        refusal: Why it did not compile, or None if it did.
+        scratch_bytes: The device memory that one call needs, besides its arguments and results.
+        collectives: How often each kind of exchange between devices occurs.
+        launches: The kernels and copies in one call, counting every iteration of a loop.
+        registers: Registers for each thread.
+        spilled_bytes: For each thread, the bytes that did not fit in registers.
+        loads_in_flight: The most loads that the main loop starts before it uses one.
+        load_bits: The width of the widest load in the main loop.
+        loop: The first lines of the main loop's machine code.
+        barriers: The barriers in one iteration of that loop.
+        shared_bytes: Shared memory for each program.
+        instructions: How often each machine instruction occurs in the kernel.
+        programs: The programs (thread blocks) in the launch.
+        programs_per_core: How many of them fit on one SM at a time.
+        limited_by: What sets that limit: "registers", "shared memory", "warps" or "SM".
+        waves: `programs`, divided by the number that the whole GPU holds at a time.
+        idle: A sentence for each launch that would leave most of the SMs idle.
+        rows: The cells of the table.
+    """
+
+    seconds: float = dataclasses.field(compare=False)
     refusal: str | None = None
     scratch_bytes: int = 0
     collectives: dict[str, int] = dataclasses.field(default_factory=dict)
-    launches: int = 0  # Kernels and copies in one call, counting every turn of a loop.
+    launches: int = 0
     registers: int = 0
     spilled_bytes: int = 0
     loads_in_flight: int = 0
     load_bits: int = 0
-    loop: list[str] = dataclasses.field(default_factory=list)  # The start of its machine code.
-    barriers: int = 0  # In one turn of that loop.
-    shared_bytes: int = 0  # Shared memory for each program.
-    instructions: dict[str, int] = dataclasses.field(default_factory=dict)  # In the whole kernel.
-    programs: int = 0  # Nsight Compute's grid size.
-    programs_per_core: int = 0  # How many fit on one at a time: the least of its block limits.
-    limited_by: str = ""  # Which that is: "registers", "shared memory", "warps" or "SM".
-    waves: float = 0  # The programs, over as many as the whole card holds at a time.
-    idle: str = ""  # A sentence, if a launch would leave most of the cores idle.
-    rows: list[list[str]] = dataclasses.field(default_factory=list)  # One for each launch.
+    loop: list[str] = dataclasses.field(default_factory=list)
+    barriers: int = 0
+    shared_bytes: int = 0
+    instructions: dict[str, int] = dataclasses.field(default_factory=dict)
+    programs: int = 0
+    programs_per_core: int = 0
+    limited_by: str = ""
+    waves: float = 0
+    idle: str = ""
+    rows: list[list[str]] = dataclasses.field(default_factory=list)
 
     def __repr__(self) -> str:
         if self.refusal:
@@ -103,12 +128,17 @@ def _row(card: Device, launch: Scheduled) -> list[str]:
 
 
 def _idle(card: Device, launches: Sequence[Scheduled]) -> str:
-    """A program never spans two cores, so a launch with few programs uses few cores."""
+    """A program never spans two SMs, so a launch with few programs uses few SMs."""
     used = ((launch.name, code.programs) for launch in launches for code in launch.code)
-    small = list(dict.fromkeys(f"`{name}` uses {n}" for name, n in used if 0 < n < card.cores / 2))
-    if len(small) > _MOST_NAMED:
-        small[_MOST_NAMED:] = [f"and {len(small) - _MOST_NAMED} more launches use under half"]
-    return f"Most of the {card.cores} cores would be idle: {', '.join(small)}." if small else ""
+    small = [(name, count) for name, count in dict.fromkeys(used) if 0 < count < card.cores / 2]
+    said = [
+        f"`{name}` has {count} {'program' if count == 1 else 'programs'}, so "
+        f"{card.cores - count} of the {card.cores} SMs would be idle."
+        for name, count in small[:_MOST_NAMED]
+    ]
+    if more := len(small[_MOST_NAMED:]):
+        said.append(f"Other launches that would use under half of the SMs: {more}.")
+    return " ".join(said)
 
 
 def _refusal(error: Exception) -> str:
@@ -174,8 +204,7 @@ def compile_reports(
         target: The device to compile for.
         functions: Each function, under the name that its report will have.
         *args: Pytrees of arrays or of shapes, which every function takes.
-        record: The name of a result that ships with the course. Without the compilers that is
-            returned, if it was made from this very code.
+        record: The name of a saved result that ships with the course. Only lessons use this.
         mesh: For several TPU chips, the size of each axis.
         specs: With `mesh`, a `jax.P` for each argument.
     """

@@ -56,7 +56,7 @@ def _examine(launch: Any, device: Device) -> Iterator[Finding]:
 
 @reading_jax()
 def diagnose(f: Callable[..., Any], *args: Any, target: str = "gpu") -> Findings:
-    """List what is wrong with the kernels in `f(*args)` on the target. Empty means sound.
+    """List what is wrong with the kernels in `f(*args)` on the target. An empty list is a pass.
 
         for finding in diagnose(add, x, y, target="T4"):
             print(finding.kind, finding.message)

@@ -44,7 +44,7 @@ _NEEDS = {
     "copy_smem_to_gmem": HOPPER,
 }
 _FIXES = {
-    "jnp.dot": "Use `lab.mma`, `plgpu.wgmma` on Hopper, or numbers times rows.",
+    "jnp.dot": "Use `lab.mma` or `plgpu.wgmma`, or add up scalars times rows in a loop.",
     "multiple of": "Its 128 threads share each value equally, so pad the array or widen the block.",
     "one axis": "Loop over the rows, or give the value a layout with `plgpu.layout_cast`.",
     "masked": "Pad the array, or slide the last block back to end at the edge.",
@@ -171,9 +171,10 @@ def _generation(call: Call, device: Device) -> Iterator[Finding]:
     for equation in equations(call.body):
         name = equation.primitive.name
         if name in ("wgmma", "wgmma_ref") and not device.has_wgmma:
-            fix = "Use `lab.mma`, or multiply numbers by rows."
+            fix = "Use `lab.mma`, or add up scalars times rows in a loop."
             yield Finding(
-                "unsupported", f"`{name}` needs a Hopper GPU, and the {device.name} is none. {fix}"
+                "unsupported",
+                f"`{name}` needs a Hopper GPU, and the {device.name} is not one. {fix}",
             )
         elif device.capability < (needed := _NEEDS.get(name, ())):
             card = "a Hopper" if needed == HOPPER else "an Ampere"

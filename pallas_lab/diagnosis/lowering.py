@@ -29,10 +29,10 @@ _INSTEAD = {
 }
 _DOT = "Multiply two-dimensional tiles of one dtype, each side at least 16."
 _LAYOUTS = (
-    "Mosaic GPU deals each value out to 128 threads in a layout, and found none that suits every "
-    "operation. It does not say why. Common causes are a size that is no multiple of 128, a "
-    "reduction of part of a value, and a slice that cuts through a tile. `plgpu.layout_cast` "
-    "chooses a layout."
+    "Mosaic GPU spreads each value over 128 threads in some layout, and it found no layout that "
+    "suits every operation. Common causes are a size that is not a multiple of 128, a reduction "
+    "of part of a value, and a slice that cuts through a tile. You can choose a layout with "
+    "`plgpu.layout_cast`."
 )
 # Each compiler is known by its module in `jax.experimental.pallas`.
 _TITLES = {"triton": "Triton", "mosaic_gpu": "Mosaic GPU", "tpu": "Mosaic TPU"}
@@ -41,6 +41,8 @@ _INSTEAD_ON = {
     "mosaic_gpu": {
         "select_n": "Give the condition and both cases one shape, with `jnp.broadcast_to`.",
         "sqrt": "This JAX has only `lax.rsqrt`, which is one over the root.",
+        "argmax|argmin": "Find the extreme value, and then the smallest column that holds it.",
+        "random_.*|threefry2x32": "Hash a key and each element's position, in `uint32`.",
         "program_id": "Name the grid's axes, and use `lax.axis_index`.",
     },
     "tpu": {
@@ -64,8 +66,8 @@ _BY_COMPLAINT: dict[str, dict[str, str]] = {
         "`[:, None]`, and spread a row's result with `lax.broadcast_in_dim(v, shape, (0,))`.",
         "WGMMA.*transform": "Give each tile a `plgpu.TilingTransform` and a "
         "`plgpu.SwizzleTransform`.",
-        "Incompatible FragmentedArray": "Its operands are dealt out to the threads differently, as "
-        "loads of two dtypes are. Load each with `plgpu.load(ref, layout=plgpu.Layout.WG_STRIDED("
+        "Incompatible FragmentedArray": "Its operands have different layouts, as loads of two "
+        "dtypes do. Load each with `plgpu.load(ref, layout=plgpu.Layout.WG_STRIDED("
         "shape, vec_size=2), optimized=False)`, or use `plgpu.layout_cast`.",
         "Unsupported index.*f32": "An index must be an integer. Divide with `//`, not `/`.",
         "prove the divisibility": "A slice must start at a multiple of its Ref's tile. If yours "

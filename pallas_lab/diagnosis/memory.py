@@ -271,7 +271,7 @@ class Examination:
                 clash += ", since `input_output_aliases` makes it one memory with an input"
         first = cells.low[0, sheet is not None :]
         return (
-            f"Programs meet at {volume(cells):,} elements of {self.name}. The first, "
+            f"More than one program touches {volume(cells):,} elements of {self.name}. The first, "
             f"`{region(first, first + 1)}`, {clash}."
         )
 

@@ -57,7 +57,7 @@ EXERCISES = {
             "The variance is divided by `width - 1`. LayerNorm divides by the width.": equals(
                 lambda x: _layer_norm(x) * np.sqrt(1 - 1 / x.shape[1]), within=5e-5
             ),
-            "They are out by only a little, as when `mean(x²) - mean(x)²` loses the "
+            "They are off by only a little, as when `mean(x²) - mean(x)²` loses the "
             "variance to rounding. Subtract the mean first, and then square.": _lost_to_rounding,
             "The padding has got into a mean. Divide your sums by the true width.": equals(
                 lambda x: _layer_norm(np.pad(x, [(0, 0), (0, -x.shape[1] % 128)]))[:, : x.shape[1]]

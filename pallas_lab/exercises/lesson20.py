@@ -68,7 +68,7 @@ def _groups() -> list[tuple[Any, ...]]:
 def _paged(*arrays: np.ndarray, sees: Any = lambda length: length, in_order: bool = False) -> Any:
     q, k, v, table, lengths = arrays
     results = []
-    for queries, pages, length in zip(np.float64(q), table, lengths, strict=True):
+    for queries, pages, length in zip(q.astype(np.float64), table, lengths, strict=True):
         pages = np.arange(len(pages)) if in_order else pages
         keys, values = (pool[pages].reshape(-1, 64)[: sees(length)] for pool in (k, v))
         weights = np.exp(queries @ keys.T / 8)
@@ -83,7 +83,7 @@ def _pools() -> list[tuple[Any, ...]]:
         count = len(lengths) * width
         table = np.random.default_rng(0).permutation(count).reshape(-1, width)
         arrays = normal((len(lengths), 8, 64), (count, PAGE, 64), (count, PAGE, 64))
-        cases.append((*map(np.float16, arrays), np.int32(table), np.int32(lengths)))
+        cases.append((*map(np.float16, arrays), np.int32(table), np.array(lengths, "int32")))
     return cases
 
 

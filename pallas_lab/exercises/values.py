@@ -96,8 +96,8 @@ def why_wrong_when_emulated(exercise: Exercise, card: str, f: Any, cases: Any) -
     try:
         results = emulate(card, lambda cases: [f(*args) for args in cases], cases).result
     except (Fault, ValueError) as error:
-        return f"The interpreter finds it right, and the {card} would not. {error}"
+        return f"The interpreted values are right, but it would fail on the {card}. {error}"
     for result, args in zip(results, cases, strict=True):
         if _differences(exercise, result, exercise.expected(*args)).any():
-            return f"The interpreter finds it right, but the code compiled for the {card} is not."
+            return f"The interpreted values are right, but those emulated for the {card} are wrong."
     return None

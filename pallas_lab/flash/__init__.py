@@ -151,7 +151,7 @@ def attention(
     implementation: Literal["mma", "wgmma", "xla"] | None = None,
     interpret: bool | None = None,
 ) -> Any:
-    """What `jax.nn.dot_product_attention` returns, without ever storing the scores.
+    """What `jax.nn.dot_product_attention` returns, without storing the matrix of scores.
 
     Sums are in float32. A query that sees no key gives zeros. A key that is hidden from every real
     query may hold anything, even NaN, and so may its value. The kernels have first derivatives in
@@ -159,13 +159,14 @@ def attention(
 
     Args:
         query: (batch, length, heads, width), or that without the batch axis.
-        key: The same, with its own length, and a number of heads that divides query's.
+        key: The same, with its own length. Its number of heads must divide query's, as in
+            grouped-query attention (GQA).
         value: With key's shape.
-        bias: Added to the scaled scores. It broadcasts to (batch, heads, queries, keys), and takes
-            XLA's attention.
-        mask: Booleans that broadcast likewise, True where a key is seen. One of
-            (batch, 1, 1, keys) stays in the kernels, and any other takes XLA's attention.
-        scale: What multiplies the scores. By default, one over the root of the width. It may be
+        bias: Added to the scaled scores. It broadcasts to (batch, heads, queries, keys), and makes
+            the call fall back to XLA's attention.
+        mask: Booleans that broadcast likewise, True where a key is seen. The kernels take the shape
+            (batch, 1, 1, keys). Any other shape falls back to XLA's attention.
+        scale: What multiplies the scores. By default, 1 / sqrt(width). It may be
             traced.
         is_causal: A query sees no key after its own position.
         local_window_size: How many keys before and after its own position a query sees: one
@@ -179,9 +180,9 @@ def attention(
         return_residual: Also return the log of each query's softmax denominator, as
             (batch, length, heads) in float32. It has a gradient.
         implementation: "mma" for the tensor cores of a T4 or newer, "wgmma" for Hopper's, or
-            "xla". A named one runs or says why not, and a CPU interprets it. None is "wgmma" on
-            Hopper from 64 queries on, and else "mma". Where neither is native it is "xla", with
-            one warning on an accelerator.
+            "xla". A named kernel runs, or raises an error that says why not. A CPU interprets it.
+            None chooses "wgmma" on Hopper for 64 queries or more, and otherwise "mma". Where
+            neither can run natively it chooses "xla", and on an accelerator it warns once.
         interpret: True interprets a kernel on any device, and False insists on a native one.
     """
     arguments.check_arrays(query, key, value)

@@ -152,7 +152,7 @@ def race(
     seconds: float = 1.0,
     tolerance: float = TOLERANCE,
 ) -> Timings:
-    """Time `f(*args)` for each contender, interleaved, for about `seconds` in all.
+    """Benchmark functions: time each `f(*args)`, in turns, for about `seconds` in all.
 
         race({"scan": jax.jit(indrnn_scan), "indrnn": indrnn}, x, whh, expected=truth)
 

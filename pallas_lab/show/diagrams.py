@@ -59,10 +59,12 @@ def _arrow(
 
 
 def machines() -> None:
-    """Cores with local memory around a global one."""
-    figure, (gpu, tpu) = _sheets(3.3, "GPU: many small cores", "TPU: one or two large cores")
+    """A GPU's SMs and a TPU's core, with their on-chip memory and global memory."""
+    figure, (gpu, tpu) = _sheets(
+        3.3, "GPU: many small processors (SMs)", "TPU: one or two large cores"
+    )
     for x in (0.3, 2.5, 4.7, 7.7):
-        _box(gpu, x, 7.2, 2, 2.3, "core\n(SM)", ORANGE)
+        _box(gpu, x, 7.2, 2, 2.3, "SM", ORANGE)
         _box(gpu, x, 4.5, 2, 2.7, "registers,\nshared\nmemory", GREEN)
         _arrow(gpu, (x + 1, 2.5), (x + 1, 4.5), "<->")
     _text(gpu, 7.2, 7, "…", fontsize=16)
@@ -72,7 +74,7 @@ def machines() -> None:
     _arrow(tpu, (5, 2.5), (5, 4.5), "<->")
     for axes in (gpu, tpu):
         _box(axes, 0.3, 0.3, 9.4, 2.2, "global memory: large, slow, home of every jax.Array", SKY)
-    display.show(display.picture(figure, "Diagram: cores, local memory and global memory"))
+    display.show(display.picture(figure, "Diagram: processors, on-chip and global memory"))
 
 
 def layers() -> None:
@@ -81,7 +83,7 @@ def layers() -> None:
     for y, name in ((8.5, "you write"), (5, "compiled by"), (1.3, "runs on")):
         _text(axes, 0, y, name, ha="left", style="italic")
     _box(axes, 1.2, 7.2, 2, 2.6, "jax.numpy\nwhole arrays", BLUE)
-    _box(axes, 3.4, 7.2, 4.4, 2.6, "Pallas\nblocks of arrays, and which core gets which", GREEN)
+    _box(axes, 3.4, 7.2, 4.4, 2.6, "Pallas\nblocks of arrays, and who works on each", GREEN)
     _box(axes, 8, 7.2, 1.95, 2.6, "CUDA\nsingle threads", GREY)
     for x, width, compiler, device, hue in (
         (1.2, 2, "XLA", "CPU, GPU, TPU", BLUE),
@@ -101,11 +103,11 @@ def schedules() -> None:
     figure, (gpu, tpu) = _sheets(
         2.7, "GPU: at once, in no promised order", "TPU: one after another"
     )
-    lanes = (((2, 2.6), (5, 3.4)), ((0, 3.6), (7, 2.8)), ((3, 2.2), (4, 3)), ((1, 3), (6, 2.4)))
-    for core, lane in enumerate(lanes):
-        x, y = 1.6, 8 - 2 * core
-        _text(gpu, 0.7, y + 0.8, f"core {core}")
-        for program, length in lane:
+    queues = (((2, 2.6), (5, 3.4)), ((0, 3.6), (7, 2.8)), ((3, 2.2), (4, 3)), ((1, 3), (6, 2.4)))
+    for sm, programs in enumerate(queues):
+        x, y = 1.6, 8 - 2 * sm
+        _text(gpu, 0.7, y + 0.8, f"SM {sm}")
+        for program, length in programs:
             _box(gpu, x, y, length, 1.6, f"program {program}", GREEN)
             x += length + 0.1
     _text(tpu, 0.7, 5.8, "core 0")
@@ -320,7 +322,7 @@ def _consumers(*starts: float) -> dict[str, dict[str, list[float]]]:
     return {"consumer 0": actions, "consumer 1": actions}
 
 
-# For each rung of lesson 21: its title, and when each part of a core starts on each step or tile.
+# For each rung of lesson 21: its title, and when each part of an SM starts on each step or tile.
 _HOPPER_RUNGS: dict[int, tuple[str, dict[str, dict[str, list[float]]]]] = {
     1: (
         "Each part waits for the one before",
@@ -364,7 +366,7 @@ _HOPPER_RUNGS: dict[int, tuple[str, dict[str, dict[str, list[float]]]]] = {
 
 
 def hopper_timeline(rung: int) -> None:
-    """What each part of one core does, or each of its warpgroups, on a rung of lesson 21."""
+    """What each part of one SM does, or each of its warpgroups, on a rung of lesson 21."""
     title, parts = _HOPPER_RUNGS[rung]
     figure, (axes,) = _sheets(2, f"Rung {rung}. {title}")
     looks = {"copy": (0.8, SKY), "load": (0.6, ORANGE), "step": (0.8, PINK), "store": (0.6, GREEN)}

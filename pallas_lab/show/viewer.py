@@ -418,7 +418,7 @@ def show_blocks(
         if mistakes.asks_the_device(error):
             return print(
                 "Cannot draw this: the function asks the real device for something, such as its "
-                "number of cores, and that device is not here. Pass that number in."
+                "number of SMs, and that device is not here. Pass that number in."
             )
         if advice := mistakes.as_a_body(f):
             raise TypeError(advice) from None

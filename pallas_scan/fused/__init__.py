@@ -37,7 +37,7 @@ def fused_scan(
     interpret: bool | None = None,
     config: Config | None = None,
 ) -> tuple[Carry, Any]:
-    """What `lax.scan` returns, from one kernel, for a step whose lanes never meet.
+    """What `lax.scan` returns, from one kernel, for a step whose channels are independent.
 
         def step(h, x):
             h = decay * h + x
@@ -48,13 +48,18 @@ def fused_scan(
     Gradients reach `init`, `xs` and all that `f` closes over, through a second kernel.
 
     Args:
-        f, init, xs, length, reverse: As for `lax.scan`. Arrays may broadcast against
-            the state, as a weight per channel or a number per time step does. The step may
-            mix small axes, such as the 16 states of each of Mamba's channels.
-        unroll: For `lax.scan`, where that runs. A kernel chooses its own, from `config.ahead`.
-        backend: "auto" suits the device, and is `lax.scan`, with one warning, for a step
-            that cannot be a kernel there. A named back end runs or says why not. "xla" is
-            `lax.scan`: it takes any step, and has forward-mode and second derivatives.
+        f: The step, which maps `(carry, x)` to `(carry, y)`. It must treat each channel on its
+            own, except that it may mix a small axis, such as the 16 states of a channel in Mamba.
+            Arrays that it closes over may broadcast against the carry.
+        init: The first carry, as an array or a pytree of arrays.
+        xs: The inputs, as an array or a pytree of arrays, with time on the first axis. One step's
+            slice may broadcast against the carry.
+        length: The number of steps. It is needed only if `xs` is None.
+        reverse: Whether to run from the last step to the first.
+        unroll: Passed to `lax.scan`, where that runs. A kernel is unrolled by `config.ahead`.
+        backend: "auto" chooses for the device. If the step cannot be a kernel there, it runs
+            `lax.scan` and warns once. A named back end runs, or raises an error that says why
+            not. "xla" is `lax.scan`, which also has forward-mode and second derivatives.
         interpret: None runs the kernel natively where the device can, and interprets
             it elsewhere. False also lets you compile for a device that is absent.
         config: Block sizes, in place of those that suit the step, the shape and the device.

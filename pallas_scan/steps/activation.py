@@ -23,7 +23,7 @@ _RULE = "activation must map each element on its own, like jnp.tanh"
 
 class DiffersByLane(Refused):
     def __str__(self) -> str:
-        return "the activation holds an array, and so differs from lane to lane"
+        return "the activation closes over an array, so it is not the same for every channel"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,7 +19,7 @@ from pallas_scan.steps.layout import Axes, Layout
 from pallas_scan.steps.refusals import MixesLanes, named, refusal
 from pallas_scan.steps.trace import Step, is_float
 
-_NOT_A_SUM = "the gradient of a value that lanes share is not just the sum of each lane's"
+_NOT_A_SUM = "channels share a value, and its gradient is not a plain sum over those channels"
 
 
 class _Labels:

@@ -41,7 +41,7 @@ class MixesLanes(Refused):
 
     def __str__(self) -> str:
         if not self.equations:
-            return "since a carry comes back with its axes exchanged"
+            return "since it returns a carry with its axes exchanged"
         return f"with {named(self.equations[0])}"
 
     def advise(self, step: Step, carries: int, names: Mapping[Any, str]) -> None:
@@ -57,14 +57,17 @@ class MixesLanes(Refused):
 
         worst = sorted(self.equations, key=hardness, reverse=True)[:1]
         what_to_do = (
-            "That needs no carry, so do it for all steps at once, before the scan.",
-            "No later step needs that, so return its inputs, and do it after the scan.",
-            "That takes one carry to the next, so it cannot leave the loop. Use lax.scan, or "
-            "pass backend='xla'.",
+            "This operation does not use the carry, so do it for all steps at once, before the "
+            "scan.",
+            "No later step uses this operation's result, so return its inputs from the step, and "
+            "do it after the scan.",
+            "This operation depends on the carry and feeds the next one, so it cannot be moved "
+            "before or after the scan. Use lax.scan, or pass backend='xla'.",
         )[hardness(worst[0]) if worst else 2]
         self.advice = (
-            f"The step mixes lanes, {MixesLanes(*worst)}. A lane can hold up to "
-            f"{allowed.MAX_PARTS} numbers of an array, and this would mix more of "
+            f"The step mixes lanes, {MixesLanes(*worst)}. A lane is one independent channel of "
+            f"the scan. It can hold up to {allowed.MAX_PARTS} numbers of an array, and this "
+            "operation would combine more than that of "
             f"{self._culprit(step, carries, names)}. {what_to_do}"
         )
 
@@ -93,18 +96,22 @@ def refusal(equation: Any) -> Refused:
     if equation.effects:
         return Refused(f"the step has a side effect, such as a print or a store to a Ref: {where}")
     if odd := [aval.dtype for aval in types if not allowed.is_real(aval.dtype)]:
-        return Refused(f"no kernel holds {odd[0]} values, as in {where}")
+        return Refused(f"the kernels do not support {odd[0]} values, as in {where}")
     if name == "scan":
-        return Refused(f"{equation.params['length']} turns are too many to unroll, in {where}")
+        return Refused(
+            f"an inner loop has too many iterations to unroll, {equation.params['length']}: {where}"
+        )
     if name == "while":
-        return Refused(f"an inner loop has no fixed number of turns: {where}")
+        return Refused(f"an inner loop has no fixed number of iterations: {where}")
     if allowed.is_known(equation) and (parameter := allowed.unknown_parameter(equation)):
-        return Refused(f"no kernel obeys `{parameter}={equation.params[parameter]}`, in {where}")
+        return Refused(
+            f"the kernels do not support `{parameter}={equation.params[parameter]}`, in {where}"
+        )
     mixes = name in allowed.RESHAPES or jaxprs.mixes_elements(name) or name.startswith(_REARRANGING)
-    return MixesLanes(equation) if mixes else Refused(f"no kernel can be made of {where}")
+    return MixesLanes(equation) if mixes else Refused(f"the kernels do not support {where}")
 
 
 def about_a_rule(reason: Refused) -> Refused:
-    """The step itself is proved, so what stops its gradient is in a rule of differentiation."""
-    how = "mixes lanes," if isinstance(reason, MixesLanes) else "is beyond a kernel:"
-    return Refused(f"a rule of differentiation in the step {how} {reason}")
+    """The step itself is proved, so what stops its gradient is in a derivative rule."""
+    how = "mixes lanes," if isinstance(reason, MixesLanes) else "cannot be a kernel:"
+    return Refused(f"a derivative rule (JVP or VJP) in the step {how} {reason}")

@@ -28,7 +28,7 @@ def test_an_edited_lesson_05_is_compiled_and_emulated():
         "WIDTH, AHEAD = 128, 20": "WIDTH, AHEAD = 128, 7\nlab.install_compilers()",
     }
     shown = run_edited(5, edits, "assert reports['yours'].loads_in_flight == 7, reports")
-    assert "The compilers are already in" in shown and "from a record" not in shown
+    assert "The compilers are already in" in shown and "a saved result for" not in shown
     assert "Emulated for a T4, yours gives the right values." in shown
 
 

@@ -69,5 +69,5 @@ def test_a_report_says_when_most_cores_would_be_idle(card, programs):
         "warps",
     )
     assert report.waves == pytest.approx(programs / cores / fit, rel=0.01)
-    said = f"Most of the {cores} cores would be idle: `double` uses 12."
+    said = f"`double` has 12 programs, so {cores - 12} of the {cores} SMs would be idle."
     assert (said in repr(report)) == ("idle" in repr(report)) == (programs == 12)

@@ -58,7 +58,7 @@ def test_an_index_that_cannot_be_followed_is_not_passed_in_silence(card):
         one = lab.pallas_call(lambda out_ref: out_ref.set(jnp.ones(128, "int32")), np.int32(X[0]))()
         return past_a_block(x, one)
 
-    assert "`x_ref` could not be followed" in repr(lab.emulate(card, computed_by_a_kernel, X))
+    assert "`x_ref` could not be worked out" in repr(lab.emulate(card, computed_by_a_kernel, X))
 
 
 @pytest.mark.parametrize("dtype", [jnp.int4, jnp.uint4])

@@ -109,7 +109,7 @@ def test_half_precision_vmap_and_empty():
 
 def test_bad_arguments():
     x, whh, _, _ = problem((2, 4, 3))
-    with pytest.raises(ValueError, match=r"activation must be jax\.nn\.relu.*clamped linear map"):
+    with pytest.raises(ValueError, match=r"activation must be jax\.nn\.relu.*only for ReLU"):
         indrnn_parallel(x, whh, activation=jnp.tanh)
     with pytest.raises(ValueError, match="whh must have shape"):
         indrnn_parallel(x, whh[:2])

@@ -276,7 +276,7 @@ normalised_gradient.defvjp(lambda h: (h, None), lambda _, g: (g / jnp.linalg.nor
         (
             normalised_gradient,
             "float32",
-            "rule of differentiation.*not just the sum.*`sqrt`",
+            "derivative rule.*not a plain sum.*`sqrt`",
         ),
         (jnp.sin, "complex64", "complex64 values, as in `sin`"),
     ],

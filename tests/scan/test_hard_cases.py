@@ -157,9 +157,9 @@ def dropout(z):
 
 def test_an_activation_that_differs_by_lane_is_right_or_refused():
     x, whh = jnp.ones((3, 6)), jnp.full(6, 0.5)
-    with falling_back("differs from lane to lane"):
+    with falling_back("not the same for every channel"):
         same(indrnn(x, whh, activation=dropout), indrnn_scan(x, whh, activation=dropout))
-    with pytest.raises(ValueError, match="differs from lane to lane"):
+    with pytest.raises(ValueError, match="not the same for every channel"):
         indrnn_pallas(x, whh, activation=dropout)
 
 
@@ -278,7 +278,7 @@ def test_unroll_is_passed_on_where_it_falls_back():
     def step(h, x):
         return twice(lax.while_loop(lambda h: h[0] < 3, lambda h: h + x, h))
 
-    with falling_back("no fixed number of turns"):
+    with falling_back("no fixed number of iterations"):
         assert "unroll=3" in str(jax.make_jaxpr(lambda: fused_scan(step, H, XS, unroll=3))())
 
 

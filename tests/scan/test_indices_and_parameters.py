@@ -98,7 +98,7 @@ def test_a_counter_that_wraps_round_is_clamped_to_the_end():
 )
 def test_a_parameter_that_a_kernel_would_ignore_is_refused_by_name(operation, parameter):
     named = functools.partial(fused_scan, backend="mosaic_gpu")
-    with pytest.raises(ValueError, match=f"no kernel obeys `{parameter}="):
+    with pytest.raises(ValueError, match=f"the kernels do not support `{parameter}="):
         jax.eval_shape(
             lambda xs: named(lambda _, x: (None, operation(x)), None, xs), normal(3, 2, 4)
         )

@@ -169,7 +169,7 @@ def test_a_complex_function_with_no_rule_falls_back():
 @pytest.mark.parametrize(
     ("step", "advice"),
     [
-        (lambda w, h, x: (jnp.tanh(x @ w + h @ w), h), "h @ w.*cannot leave the loop"),
+        (lambda w, h, x: (jnp.tanh(x @ w + h @ w), h), "h @ w.*cannot be moved"),
         (lambda w, h, x: (jnp.tanh(x @ w + h), h), "before the scan"),
         (lambda w, h, x: (h + x, h @ w), "after the scan"),
         (

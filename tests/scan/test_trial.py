@@ -112,7 +112,7 @@ def test_wrong_values_give_xla_and_one_warning(trials, simulate, monkeypatch, ke
 
     in_this_process(monkeypatch, wrong)
     simulate(key)
-    with pytest.warns(RuntimeWarning, match="failed a trial.*a result is out by nan") as warned:
+    with pytest.warns(RuntimeWarning, match="failed a trial.*a result is wrong by nan") as warned:
         assert trace(f, *args)[1] == trace(f, *args)[1] == []
     assert len(warned) == 1
 

@@ -22,9 +22,9 @@ _MACHINES = {
     **dict.fromkeys((Engine.TMA_IN, Engine.TMA_READ, Engine.TMA_WRITE), "the TMA"),
 }
 _WAITS = {
-    Engine.WGMMA: "A product is over only after a `wgmma_wait` that covers it.",
-    Engine.TMA_READ: "That copy is over only after a `wait_smem_to_gmem` that covers it.",
-    Engine.TMA_WRITE: "It takes a `wait_smem_to_gmem` without `wait_read_only`.",
+    Engine.WGMMA: "A `wgmma` has finished only after a `wgmma_wait` that covers it.",
+    Engine.TMA_READ: "That copy has finished only after a `wait_smem_to_gmem` that covers it.",
+    Engine.TMA_WRITE: "Call `wait_smem_to_gmem` first, without `wait_read_only`.",
 }
 _LATE = "uses {} before the wait for the copy that is filling it"
 _FENCE_SHARED = (
@@ -300,7 +300,8 @@ class Ledger:
 
     def order_is_open(self, party: Party, rows: np.ndarray, size: int) -> bool:
         """Whether these atomics could come before, or after, another one on the same element."""
-        cells, views = self._cells(rows, size), filter(None, (self._between, self._within))
+        cells = self._cells(rows, size)
+        views = [view for view in (self._between, self._within) if view is not None]
         return len(np.unique(rows)) < len(rows) or any(
             view.meets_another_atomic(party, cells) for view in views
         )

@@ -73,7 +73,7 @@ def record(monkeypatch, tmp_path):
 )
 def test_the_same_code_is_shown_its_record(old, new, tmp_path):
     shown = run(CELL.replace(old, new), tmp_path)
-    assert shown.result is None and "from a record" in repr(shown)
+    assert shown.result is None and "a saved result" in repr(shown)
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def test_anything_else_needs_the_compilers(old, new, tmp_path):
 
 def test_a_change_to_the_library_outdates_a_record(monkeypatch, tmp_path):
     monkeypatch.setattr(fingerprints, "library_digest", lambda: "edited")
-    with pytest.raises(RuntimeError, match="made from other code"):
+    with pytest.raises(RuntimeError, match="is for other code"):
         run(CELL, tmp_path)
 
 
@@ -127,7 +127,7 @@ def test_after_that_only_a_record_whose_figures_differ_is_rewritten(
     monkeypatch.setattr(records, "run_lesson", lambda _: run(CELL, tmp_path))
     records.main()
     assert {name for name, text in files().items() if text != before[name]} == {"library", *changed}
-    assert "from a record" in repr(run(CELL, tmp_path))
+    assert "a saved result" in repr(run(CELL, tmp_path))
 
 
 @pytest.mark.parametrize("reloaded", [True, False])
