@@ -14,7 +14,9 @@ extensions = [
     "sphinx.ext.napoleon",
     "sphinx.ext.viewcode",
     "sphinx_copybutton",
+    "tools.site.entries",
     "tools.site.extension",
+    "tools.site.links",
 ]
 root_doc = "README"
 include_patterns = ["*.md", "docs/*.md", "docs/*.rst", "notebooks/*.ipynb"]
@@ -39,6 +41,7 @@ myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 3
 
 default_role = "code"
+napoleon_use_ivar = True
 autodoc_typehints = "none"
 autodoc_preserve_defaults = True
 toc_object_entries_show_parents = "hide"

@@ -28,7 +28,7 @@ Choice = TypeVar("Choice")
 
 @dataclasses.dataclass(frozen=True)
 class CurrentDevice:
-    """The choices that let one lesson run on a CPU, a GPU and a TPU."""
+    """What `current_device` returns. It lets one lesson run on a CPU, a GPU and a TPU."""
 
     _hardware: Device
 

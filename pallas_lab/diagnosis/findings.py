@@ -27,6 +27,13 @@ class Cause(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
+    """One problem that `diagnose` found.
+
+    Attributes:
+        kind: A word such as "race", "gap" or "out_of_bounds". `docs/lab.md` lists them.
+        message: What is wrong, with the array, the programs and the usual fix.
+    """
+
     kind: Kind
     message: str
     cause: Cause | None = dataclasses.field(default=None, repr=False, compare=False)

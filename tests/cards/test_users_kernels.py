@@ -149,3 +149,13 @@ def test_the_manuals_recipe_in_a_project_that_has_only_the_wheel(tmp_path):
     }
     pytest_there = "-S", "-m", "pytest", "-q"  # -S skips the .pth file that installs the checkout.
     assert "3 passed" in run_python(*pytest_there, environment=environment, cwd=project)
+
+
+@on("T4")
+@pytest.mark.parametrize("kernel", ["argmax_kernel", "dropout_kernel"])
+def test_the_manuals_ports_give_the_interpreters_values(card, kernel):
+    (source,) = (text for text in examples(ROOT / "docs/porting.md") if kernel in text)
+    exec(source, port := {})
+    arguments = port.get("arguments") or (port["x"], port["columns"])
+    found = lab.emulate(card, port["after"], *arguments).result
+    np.testing.assert_allclose(found, port["after"](*arguments), rtol=1e-6)

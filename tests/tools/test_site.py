@@ -10,13 +10,10 @@ import threading
 import urllib.parse
 import zipfile
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 import pytest
-from jax.experimental import pallas as pl
 
-from pallas_lab import flash
+import pallas_lab as lab
+from tests.tools import real_errors
 from tools import ROOT, lessons
 
 PAGES = [f"notebooks/{path.stem}" for path in lessons()]
@@ -62,6 +59,7 @@ def test_a_lesson_offers_the_course_and_its_own_notebook(page, site):
             page.locator(".how-to-run").get_by_role("link", name=label).click()
         return started.value.path()
 
+    assert f"open {PAGES[3]}.ipynb" in page.locator(".how-to-run").inner_text()
     names = zipfile.ZipFile(download("the course's zip")).namelist()
     wanted = ["Makefile", "pyproject.toml", "pallas_lab/__init__.py", f"{PAGES[3]}.ipynb"]
     assert {f"pallas-course/{name}" for name in wanted} <= set(names)
@@ -128,43 +126,67 @@ def test_a_solution_stays_hidden_until_it_is_asked_for(page, site):
     assert found and "packed_ref" not in "".join(found)
 
 
-ROW = jax.ShapeDtypeStruct((8, 128), "float32")
+def test_every_real_error_finds_its_own_entry_first(page, site):
+    search(page, site, "kernel")
+    first = "query => entriesFor(query)[0] ?? {text: ''}"
+    said = [(fix, real_errors.message(mistake)) for fix, mistake in real_errors.MISTAKES]
+    found = [(fix, text, page.evaluate(first, text)) for fix, text in said]
+    assert not [(fix, text[:300], entry) for fix, text, entry in found if fix not in entry["text"]]
+    assert not page.evaluate(first, "NotImplementedError: a message that has no entry")["text"]
+    every_entry = page.evaluate("ENTRIES.troubles.map(entry => entry.id)")
+    assert sorted(every_entry) == sorted({entry["id"] for *_, entry in found})
 
 
-def launched(kernel, interpret=True):
-    return lambda: pl.pallas_call(kernel, ROW, interpret=interpret)(jnp.ones(ROW.shape))
+def opens_at(page, selector):
+    page.wait_for_function(
+        f"document.querySelector('{selector}').getBoundingClientRect().top < 800"
+    )
+    return page.locator(selector).first.inner_text()
 
 
-OUTSIDE = np.ones(ROW.shape, np.float32)
-MISTAKES = {
-    "Make it an input": launched(lambda x, out: out.set(x[...] + OUTSIDE)),
-    "Print the shapes": launched(lambda x, out: out.set(x[:3])),
-    "astype(out_ref.dtype)": launched(lambda x, out: out.set(x[...].astype("int32"))),
-    "Store it": launched(lambda x, out: x[...]),
-    "Load from it": launched(lambda x, out: out.set(x * x)),
-    "Choose with jnp.where": launched(lambda x, out: out.set(x[...] if x[0, 0] else -x[...])),
-    "Pass (query_ids": lambda: flash.attention(
-        *(jnp.ones((n, 1, 8)) for n in (1, 2, 2)), segment_ids=[0, 0]
-    ),
-}
+def test_a_pasted_error_opens_at_its_fix(page, site):
+    error = real_errors.message(real_errors.gpu_stores(lambda x: x[...] + x[0].argmax()))
+    search(page, site, error).first.locator("a").first.click()
+    page.wait_for_url("**/troubleshooting.html*")
+    assert "smallest column" in opens_at(page, "tr:target")
 
 
-def test_a_pasted_error_finds_its_fix(page, site):
-    for fix, mistake in MISTAKES.items():
-        with pytest.raises(Exception, match=r"\w") as raised:
-            mistake()
-        search(page, site, raised.exconly()).first.locator("a").first.click()
-        page.wait_for_url("**/troubleshooting.html*")
-        entry = page.locator("tr:target")
-        assert fix in entry.inner_text(), raised.exconly()
-        page.wait_for_function(
-            "document.querySelector('tr:target').getBoundingClientRect().top < 800"
-        )
+def test_a_search_for_a_term_opens_at_that_term(page, site):
+    terms = {
+        "kv cache": "KV cache",
+        "SMs": "SM",
+        "__syncthreads()": "barrier",
+        "blockIdx": "program",
+    }
+    for query, term in terms.items():
+        search(page, site, query).first.locator("a").first.click()
+        page.wait_for_url("**/cheatsheet.html*")
+        assert opens_at(page, "tr:target").split("\t")[0].strip() == term
+    search(page, site, "paged KV cache").locator(f"a[href^='{PAGES[19]}.html#:~:']").click()
+    page.wait_for_function("window.scrollY > 5000")
+
+
+@pytest.mark.parametrize("width", [1280, 1440])
+def test_a_long_lesson_has_its_contents_beside_it(page, site, width):
+    page.set_viewport_size({"width": width, "height": 800})
+    page.goto(f"{site}/{PAGES[19]}.html")
+    link = page.locator(".bd-sidebar-secondary").get_by_role("link", name="Exercises")
+    assert link.is_visible() and link.bounding_box()["x"] + link.bounding_box()["width"] <= width
 
 
 def test_the_reference_has_every_argument_and_its_source(page, site):
     page.goto(f"{site}/docs/reference.html")
-    described = page.locator("article .field-list strong").all_inner_texts()
-    assert {"record", "mesh", "specs", "seq_dim", "channel_dim", "query_offset"} <= set(described)
+    described = set(page.locator("article .field-list strong").all_inner_texts())
+    assert {"record", "mesh", "seq_dim", "query_offset", "init", "bank_conflicts"} <= described
+    entries = page.locator("article dt[id]").evaluate_all("all => all.map(entry => entry.id)")
+    functions = {f"pallas_lab.{name}" for name in lab.__all__ if callable(getattr(lab, name))}
+    assert functions | {"pallas_lab.emulation.Unsupported"} <= set(entries)
     page.locator("[id='pallas_lab.emulate'] .viewcode-link").click()
     assert "def emulate(" in page.locator("article").inner_text()
+
+
+def test_each_name_in_the_labs_table_leads_to_its_entry(page, site):
+    page.goto(f"{site}/docs/lab.html")
+    names = page.locator("article table").first.locator("td:first-child code")
+    links = names.evaluate_all("all => all.map(code => [code.innerText, code.closest('a')?.hash])")
+    assert links and all(link == f"#pallas_{name}" for name, link in links)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 import zipfile
 from collections.abc import Iterator
@@ -17,9 +16,7 @@ from sphinx import addnodes
 from tools import ROOT
 from tools.site import pages
 
-TROUBLESHOOTING = "docs/troubleshooting"
 _linked_files: set[str] = set()
-_entries: list[dict[str, Any]] = []  # Troubleshooting's error messages, for `search.js`.
 
 
 def _read(_: Any, page: str, source: list[str]) -> None:
@@ -55,23 +52,6 @@ def _finish_pictures(app: Any, tree: nodes.document) -> None:
         image["width"] = "100%"  # Sphinx links a picture that is given a size to its own file.
 
 
-def _name_entries(app: Any, tree: nodes.document) -> None:
-    """Give each error message in Troubleshooting's first table an anchor."""
-    if app.env.docname != TROUBLESHOOTING:
-        return
-    for row in next(tree.findall(nodes.tbody)).findall(nodes.row):
-        message, _, fix = (cell.astext() for cell in row.children)
-        row["ids"].append(nodes.make_id(message)[:60])
-        quoted = [words.astext() for words in row.children[0].findall(nodes.literal)]
-        _entries.append({"id": row["ids"][0], "title": message, "quoted": quoted, "fix": fix})
-
-
-def _add_search(app: Any, page: str, *_: Any) -> None:
-    if page == "search":
-        app.add_js_file(None, body=f"const TROUBLES = {json.dumps(_entries)};")
-        app.add_js_file("search.js")
-
-
 def _examples_as_code(*arguments: Any) -> None:
     """Our docstrings open with an example, which is only indented."""
     lines = arguments[-1]
@@ -96,10 +76,9 @@ def _write_archive(app: Any, error: Exception | None) -> None:
 
 def setup(app: Any) -> None:
     app.connect("source-read", _read)
-    for finish in (_show_linked_files, _finish_pictures, _name_entries):
+    for finish in (_show_linked_files, _finish_pictures):
         app.connect("doctree-read", finish, priority=400)  # Before Sphinx collects their files.
     app.connect("autodoc-process-docstring", _examples_as_code, priority=400)
     app.connect("html-collect-pages", _pages_of_files)
-    app.connect("html-page-context", _add_search)
     app.connect("build-finished", _write_archive)
     app.add_html_math_renderer("mathml", (_mathml, None), (_mathml, None))

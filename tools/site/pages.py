@@ -64,7 +64,7 @@ def readme(text: str) -> str:
 
 def _how_to_run(page: str) -> str:
     course = _download("download the course's zip", f"../{ARCHIVE}")
-    at_home = f"{course}, unpack it, and run `make lab` there"
+    at_home = f"{course}, unpack it, run `make lab` there, and open `{page}.ipynb`"
     if github := on_github():
         return f"To run this lesson, [open it in Colab]({github.in_colab(page)}). Or {at_home}."
     notebook = _download("download this notebook", f"../_sources/{page}.ipynb")
