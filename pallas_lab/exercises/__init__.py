@@ -45,7 +45,7 @@ def _right_answer_to_1a(x: jax.Array, y: jax.Array) -> jax.Array:
 
 def _changed_constants(exercise: Exercise, lesson: dict[str, Any]) -> str:
     return "".join(
-        f"\n\nThis check expects `{name} = {value}`, and yours is {lesson[name]}. Set it back."
+        f"This check expects `{name} = {value}`, and yours is {lesson[name]}. Set it back.\n\n"
         for name, value in exercise.assumes.items()
         if lesson.get(name, value) != value
     )
@@ -62,7 +62,7 @@ def check(name: str, f: Callable[..., Any]) -> Verdict:
             raise UnknownJax("the checks refuse even a right answer to the first exercise")
     except UnknownJax as error:
         return Verdict("unchecked", f"**Exercise {name} could not be checked.** {error}")
-    message = verdict.message + _changed_constants(_find(name), sys._getframe(1).f_globals)
+    message = _changed_constants(_find(name), sys._getframe(1).f_globals) + verdict.message
     if jax_is_unknown():
         doubt = f'if `lab.reveal("{name}")` fails this check too, your answer may be right'
         message += f"\n\n{UnknownJax(doubt)}"

@@ -132,10 +132,12 @@ EXERCISES = {
         _pools,
         ("sequence", "head", "channel"),
         avoids=("gather",),
-        assumes={"PAGE": PAGE},
         causes={
             "Keys past the sequence's length count too. Hide their scores.": equals(
                 partial(_paged, sees=lambda length: length + -length % BLOCK), within=4e-3
+            ),
+            "It sees one key too many. The last real key is at `length - 1`.": equals(
+                partial(_paged, sees=lambda length: length + 1), within=4e-3
             ),
             "It takes the pool's pages in order. Look each one up in `table_ref`.": equals(
                 partial(_paged, in_order=True), within=4e-3

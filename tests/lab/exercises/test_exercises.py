@@ -34,7 +34,7 @@ SLIPS = [
     ("1c", "out_shape)(x)", "out_shape)", "Call that on the arrays"),
     ("1c", "return lab", "lab", "Put `return` before its launch"),
     ("1b", "out_ref[half:] = x_ref[:half]", "out_ref[2 * half] = x_ref[0]", r"out_of_bounds\*\*: On line 5, `out_ref\[2"),
-    ("2a", "- 1 - i", "- i", r"^(?!.*grid).*out_of_bounds\*\*: On line 5, `out_ref"),
+    ("2a", "- 1 - i", "- i", r"out_of_bounds\*\*: On line 5, `out_ref(?![^\n]*grid)"),
     ("2a", "pl.num_programs(0) - 1", "7", r"float32\[5, 256\]"),
     ("2b", "grid=(len(x) - 1,)", "grid=(len(x),)", r"On line 4, .*grid \(8,\) is too large: a grid of \(7,\)"),
     ("2b", "x_ref[pl.ds(i + 1, 1)] -", "x_ref[pl.ds(i + 1, 1)] +", "of program 0"),
@@ -157,6 +157,7 @@ SLIPS = [
     ("20c", "last_ref[i] + 1", "first_ref[i] + 1", "row 20"),
     ("20d", "key < length", "key >= 0", "past the sequence's length"),
     ("20d", "table_ref[b, BLOCK // PAGE * j + n]", "table_ref[0, BLOCK // PAGE * j + n]", "sequence 1"),
+    ("20d", "key < length", "key <= length", "one key too many"),
     ("20d", "length + BLOCK - 1", "length", "sequence 0"),
     ("21a", "number % (n // TILE)", "0", "column 128"),
     # Answers that are right on the first few blocks, parts or rows.
