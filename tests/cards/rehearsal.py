@@ -35,7 +35,7 @@ from tools.cells import code_cells, run_cell
 from tools.records import findings, made_afresh
 
 _MOST_OPERATIONS = 1000  # A contender with more, and no kernel, would only be slow to compile.
-_MOST_BYTES = 2**23  # A race on more is compiled, and not run.
+_MOST_BYTES = 2**23  # A benchmark on more is compiled, and not run.
 _enter = Race.enter
 
 
