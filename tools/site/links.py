@@ -19,7 +19,7 @@ _AMBIGUOUS = {"race", "pallas_call", "mma"}  # Without `lab.`, these may mean so
 def _full_names() -> dict[str, str]:
     """The name of each entry, under each way in which the course writes it."""
     text = (ROOT / f"{REFERENCE}.rst").read_text("utf-8")
-    names = {}
+    names: dict[str, str] = {}
     for full in re.findall(r"(?m)^\.\. auto\w+:: (\S+)", text):
         short = full.partition(".")[2]
         names |= dict.fromkeys({full, full.removeprefix("pallas_"), short} - _AMBIGUOUS, full)
