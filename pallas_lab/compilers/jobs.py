@@ -21,7 +21,7 @@ from typing import Any
 
 import jax
 
-from pallas_lab.compilers import pickling, traces
+from pallas_lab.compilers import traces
 from pallas_lab.compilers.compiler import absent_devices
 from pallas_lab.compilers.emulator import Unsupported
 from pallas_lab.compilers.fingerprints import fingerprint
@@ -92,9 +92,9 @@ class _Parcel:
     work: bytes | None  # None asks only which copy is the faithful one.
 
 
-def _copies(job: Any) -> list[bytes]:
+def _copies(job: Any, *ways: Callable[[Any], bytes]) -> list[bytes]:
     copies, errors = [], []
-    for pickled in (pickling.by_value, pickling.by_name):
+    for pickled in ways:
         try:
             copies.append(pickled(job))
         except Exception as error:
@@ -141,12 +141,16 @@ def live(
     Raises:
         Unsupported: The functions would not trace in the child as they do here.
     """
+    from pallas_lab.compilers import pickling  # Only here, so a lesson runs without cloudpickle.
+
+    # Before tracing, which may change what the functions refer to.
+    copies = _copies(job, pickling.by_value, pickling.by_name)
     parcel = _Parcel(
         target,
         _import_roots(),
         {name: entry for name, entry in linecache.cache.items() if entry[1:2] == (None,)},
         tracing_settings(),
-        _copies(job),  # Before tracing, which may change what the functions refer to.
+        copies,
         traces.describe(target, *job),
         pickling.by_name(work),
     )
