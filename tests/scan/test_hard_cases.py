@@ -71,7 +71,7 @@ def test_a_rule_on_a_parameter_runs_at_every_step():
 
 def test_a_rule_that_adds_a_term_counts_it_once():
     penalise = rule(lambda w, g: (g, 0.1 * w))
-    with falling_back("not just the sum"):
+    with falling_back("not a plain sum"):
         agree(gradient_of_parameter(lambda w, h, x: twice(penalise(h + x, w)), jnp.float32(1)))
 
 
@@ -264,7 +264,7 @@ def test_a_long_inner_loop_does_not_swell_the_program():
 
         return len(str(jax.make_jaxpr(lambda h: fused_scan(step, h, XS))(H)))
 
-    with falling_back("1000 turns are too many"):
+    with falling_back("too many iterations to unroll, 1000"):
         assert size(1000) < 20 * size(10)
 
 

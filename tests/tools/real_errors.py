@@ -194,7 +194,7 @@ def newer_jax():
     raise UnknownJax("it has moved a module")
 
 
-HALF = jnp.ones((1, 64, 1, 64), "float16")
+HALF = np.ones((1, 64, 1, 64), "float16")
 
 TWICE = "@%p1 mbarrier.arrive.shared.b64 _, [scratch+256];" * 2
 LATE_WAIT = "$W: mbarrier.try_wait.parity.shared.b64 %p3, [scratch+256], 1; @!%p3 bra $W;"
@@ -245,7 +245,10 @@ MISTAKES = [
     ("Make the indices", gpu_stores(lambda x: x[...] + jnp.arange(128), compiler_params=LANE)),
     ("and one layout", gpu_stores(in_two_layouts, compiler_params=LANE)),
     ("from a loaded value", gpu_stores(from_zeros, compiler_params=LANE)),
-    ("Convert both", as_on("T4", lab.mma, *(jnp.ones(s) for s in ((64, 8), (64, 16), (16, 8))))),
+    (
+        "Convert both",
+        as_on("T4", lab.mma, *(np.ones(s, "f4") for s in ((64, 8), (64, 16), (16, 8)))),
+    ),
     ("reduce in integers", saved("18-max", "reports")),
     ("Drop out_specs", on_gpu(with_an_output_pipeline, "A100")),
     ("multiples of (8, 128)", on_tpu(copy, grid=(8,), in_specs=[ROW], out_specs=ROW)),
