@@ -157,7 +157,7 @@ def test_arithmetic_on_special_values(card):
 def test_hard_steps(card):
     """Each is a kernel forward. Some have a rule that leaves their gradient to `lax.scan`."""
     with emulating(card) as launches, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*not just the sum")
+        warnings.filterwarnings("ignore", ".*not a plain sum")
         for seed in _HARD_SEEDS:
             f, args = random_steps.hard_scan(seed)
             steps.compare(f, fused_scan, *args)

@@ -15,8 +15,16 @@ from pallas_lab.compilers import occupancy, reports
 from pallas_scan.hardware import DEVICES, GPUS
 from tests.cards.building import on
 
-# Shared memory in each core, in KiB, as NVIDIA's programming guide gives it.
-SHARED = {(7, 5): 64, (8, 0): 164, (8, 6): 100, (8, 9): 100, (9, 0): 228, (12, 0): 100}
+# Shared memory in each SM, in KiB, as NVIDIA's programming guide gives it.
+SHARED = {
+    (7, 5): 64,
+    (8, 0): 164,
+    (8, 6): 100,
+    (8, 9): 100,
+    (9, 0): 228,
+    (10, 0): 228,
+    (12, 0): 100,
+}
 CALCULATOR = """
 #include <iostream>
 #include <cuda_occupancy.h>

@@ -67,13 +67,15 @@ def sums(x: Any) -> Any:
     return _launch(kernel, x, x.shape[:2])
 
 
-def pipelined(x: Any) -> Any:
+def pipelined(x: Any, fenced: bool = False) -> Any:
     """Tiles arrive by asynchronous copies."""
     plgpu = pallas_module("mosaic_gpu")
 
     def kernel(x_ref: Ref, out_ref: Ref) -> None:
         def step(index: Any, tile_ref: Ref) -> None:
             out_ref[index[0]] = tile_ref[:, 1]
+            if fenced:
+                plgpu.commit_smem()
 
         tiles = plgpu.BlockSpec((128, 32), lambda i: (i, 0))
         plgpu.emit_pipeline(step, grid=(len(x),), in_specs=[tiles], max_concurrent_steps=2)(x_ref)
@@ -125,7 +127,9 @@ def test_emulate_as_a_reader_calls_it(card, monkeypatch):
     assert run.launches[0].bank_conflicts, "Each column's load should queue"
     unsafe = functools.partial(transposes, unsafe_no_auto_barriers=True)
     _require_refused(Fault, r"`tile_ref`.*no barrier between", "T4", unsafe, X)
-    assert lab.emulate("H100", pipelined, X).launches[0].copies_in_flight > 1
+    _require_refused(Fault, "no proxy fence", "H100", pipelined, X)
+    fenced = functools.partial(pipelined, fenced=True)
+    assert lab.emulate("H100", fenced, X).launches[0].copies_in_flight > 1
     six = lab.pallas_call(lambda x, out: out.set(x[...]), jax.ShapeDtypeStruct((6,), X.dtype))
     _require_refused(Unsupported, "would be interpreted", "T4", six, X[0, 0, :6])
 

@@ -64,11 +64,11 @@ def test_random_steps(seed, backend):
 def test_random_rules_loops_integers_and_broadcasts(seed, backend):
     """Only a rule that is not linear in a shared value's gradient may keep a kernel from it."""
     f, args = hard_scan(seed + 20 * BACKENDS.index(backend))
-    warnings.filterwarnings("ignore", "fused_scan is using.*not just the sum")
+    warnings.filterwarnings("ignore", "fused_scan is using.*not a plain sum")
     try:
         compare(f, on(backend), *args)
     except ValueError as error:
-        assert backend != "auto" and "not just the sum" in str(error)
+        assert backend != "auto" and "not a plain sum" in str(error)
         assert_alike(f(on(backend), *args), f(lax.scan, *args))
 
 

@@ -169,7 +169,7 @@ def halved_under_grad(z):
     return f(z)
 
 
-@pytest.mark.filterwarnings("ignore:indrnn is using.*not just the sum")
+@pytest.mark.filterwarnings("ignore:indrnn is using.*not a plain sum")
 @pytest.mark.parametrize(
     "activation",
     [
