@@ -164,6 +164,23 @@ def _strided_copies(footprint: Footprint) -> Iterator[Finding]:
             )
 
 
+def _unfenced_refills(call: Call, footprint: Footprint) -> Iterator[Finding]:
+    """From Hopper on, `emit_pipeline` fences its refills only if it also has outputs."""
+    if "commit_smem" in call.primitives:
+        return
+    for index, ref in enumerate(footprint.refs):
+        accesses = footprint.of(index)
+        copies = [access.local for access in accesses if access.pipelined and access.writes]
+        fills = [(p, *low) for c in copies for p, low in zip(c.program, c.low, strict=True)]
+        is_loaded = any(access.primitive in ("get", "load") for access in accesses)
+        if is_loaded and len(set(fills)) < len(fills):
+            yield Finding(
+                "race",
+                f"The TMA refills `{ref.name}` after threads have loaded from it, with no proxy "
+                "fence between. End the pipeline's step with `plgpu.commit_smem()`.",
+            )
+
+
 def _generation(call: Call, device: Device) -> Iterator[Finding]:
     """What Mosaic GPU lowers without complaint, and an older card then lacks."""
     lowering = getattr(call.equation.params["compiler_params"], "lowering_semantics", None)
@@ -203,6 +220,8 @@ def _mosaic_gpu(call: Call, footprint: Footprint | None, device: Device) -> Iter
     if footprint and AMPERE <= device.capability < HOPPER:
         lacking += _strided_copies(footprint)
     yield from lacking
+    if footprint and device.capability >= HOPPER:
+        yield from _unfenced_refills(call, footprint)
     if not rules and not lacking:
         yield from refusals(call, BACKENDS["mosaic_gpu"], device)
 

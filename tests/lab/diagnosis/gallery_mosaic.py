@@ -10,6 +10,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+import pallas_lab as lab
+
 LANE = {"compiler_params": plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane)}
 TILED = (plgpu.TilingTransform((8, 32)), plgpu.SwizzleTransform(128))
 
@@ -58,13 +60,15 @@ def bulk_store():
     return plgpu.kernel(kernel, out_type=x, scratch_types=[plgpu.SMEM(x.shape, x.dtype)]), (x,)
 
 
-def pipelined(block, transforms=(), shape=(128, 256), **options):
+def pipelined(block, transforms=(), shape=(128, 256), fenced=True, **options):
     def kernel(x_ref, o_ref):
         def step(ids, tile):
             place = tuple(pl.ds(i * n, n) for i, n in zip(ids, block, strict=True))
             o_ref[place] = (
                 plgpu.layout_cast(tile[...], plgpu.Layout.WGMMA) if transforms else tile[...]
             )
+            if fenced and lab.current_device().has_tma:
+                plgpu.commit_smem()
 
         bounds = {"oob_fill_mode": plgpu.OOBFillMode.PROMISE_IN_BOUNDS}
         spec = plgpu.BlockSpec(block, lambda *ids: ids, transforms=transforms, **bounds)

@@ -257,6 +257,7 @@ def gpu_pipeline(c):
 
         def step(ids, band):
             o_ref[pl.ds(8 * (first + ids[0]), 8)] = 2 * band[...]
+            plgpu.commit_smem()
 
         bands = pl.BlockSpec((8, 128), lambda k: (first + k + shift, 0))
         plgpu.emit_pipeline(step, grid=(steps,), in_specs=[bands], max_concurrent_steps=slots)(

@@ -48,5 +48,24 @@ def test_limits_of_a_tpu(name):
     ],
 )
 def test_limits_of_a_card(name, card, words):
-    f, args, _ = pytest.importorskip("gallery_mosaic").MOSAIC_GALLERY[name]
+    from tests.lab.diagnosis.gallery_mosaic import MOSAIC_GALLERY
+
+    f, args, _ = MOSAIC_GALLERY[name]
     assert words in " ".join(finding.message for finding in diagnose(f, *args, target=card))
+
+
+@pytest.mark.skipif(jax_is_before(0, 11), reason="the gallery needs JAX 0.11")
+@pytest.mark.parametrize(
+    ("card", "rows", "fenced", "kinds"),
+    [
+        ("H100", 24, False, ["race"]),
+        ("H100", 24, True, []),
+        ("H100", 16, False, []),  # Two steps and two slots, so nothing is refilled.
+        ("A100", 24, False, []),
+    ],
+)
+def test_the_tma_may_refill_a_loaded_tile_only_after_a_fence(card, rows, fenced, kinds):
+    from tests.lab.diagnosis.gallery_mosaic import pipelined
+
+    f, args = pipelined((8, 256), shape=(rows, 256), fenced=fenced)
+    assert [finding.kind for finding in diagnose(f, *args, target=card)] == kinds
