@@ -72,6 +72,8 @@ def addresses(threads: Threads, operand: str) -> np.ndarray:
 class Memory(abc.ABC):
     """What global and shared memory have in common: a ledger of accesses, and names for faults."""
 
+    _bytes: np.ndarray
+
     def __init__(self, clocks: Clocks, size: int, cell: int, *, is_global: bool) -> None:
         self._clocks, self._threads = clocks, clocks.threads
         self._ledger = Ledger(clocks, size, cell, is_global=is_global)
@@ -80,6 +82,10 @@ class Memory(abc.ABC):
     @abc.abstractmethod
     def name(self, address: int) -> str:
         """What the kernel calls the buffer at this address."""
+
+    @abc.abstractmethod
+    def _find_for_a_store(self, party: Party, address: np.ndarray, size: int) -> np.ndarray:
+        """Check each access, and give its index into memory that is cut into rows of `size`."""
 
     def _forbid(self, faulty: np.ndarray, what: str, party: Party, address: np.ndarray) -> None:
         if (i := first(faulty)) is not None:
@@ -91,12 +97,15 @@ class Memory(abc.ABC):
             sentence = race.sentence.format(self.name(address[race.access]))
             self._clocks.note(Fault(sentence, race.advice))
 
-    def _note_atomics(
-        self, party: Party, address: np.ndarray, rows: np.ndarray, size: int, atomic: Atomic
-    ) -> None:
+    def update(
+        self, party: Party, address: np.ndarray, data: np.ndarray, atomic: Atomic
+    ) -> np.ndarray:
+        size = data.shape[1]
+        rows = self._find_for_a_store(party, address, size)
         if atomic.rounds and self._ledger.order_is_open(party, rows, size):
             self.unordered_sums[self.name(address[0]).replace("`", "")] = None
         self._report(self._ledger.update(party, rows, size), address)
+        return atomic.apply(self._bytes.reshape(-1, size), rows, data)
 
 
 class GlobalMemory(Memory):
@@ -176,14 +185,6 @@ class GlobalMemory(Memory):
         changes = memory[rows] != data
         memory[rows] = data
         self._report(self._ledger.store(party, rows, changes, memory[rows] != data), address)
-
-    def update(
-        self, party: Party, address: np.ndarray, data: np.ndarray, atomic: Atomic
-    ) -> np.ndarray:
-        size = data.shape[1]
-        rows = self._find_for_a_store(party, address, size)
-        self._note_atomics(party, address, rows, size, atomic)
-        return atomic.apply(self._bytes.reshape(-1, size), rows, data)
 
 
 class LocalMemory:

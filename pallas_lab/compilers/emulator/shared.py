@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pallas_lab.compilers.emulator.atomics import Atomic
 from pallas_lab.compilers.emulator.launch import Scratch
 from pallas_lab.compilers.emulator.memory import ALIGNMENT, UNWRITTEN, Memory
 from pallas_lab.compilers.emulator.order import Clocks, Engine, Party
@@ -77,6 +76,8 @@ class SharedMemory(Memory):
             self.bank_conflicts += conflicts(party.warp * WARP + lane, offset, size)
         return (party.program * self._stride + offset) // size
 
+    _find_for_a_store = _find  # Loads and stores are checked alike here.
+
     def load(self, party: Party, address: np.ndarray, size: int) -> np.ndarray:
         rows = self._find(party, address, size)
         self._report(self._ledger.load(party, rows, size), address)
@@ -91,11 +92,3 @@ class SharedMemory(Memory):
         if (clashes := memory[rows] != data).any() and _differ_by_rounding(data, memory[rows]):
             clashes[:] = False
         self._report(self._ledger.store(party, rows, changes, clashes), address)
-
-    def update(
-        self, party: Party, address: np.ndarray, data: np.ndarray, atomic: Atomic
-    ) -> np.ndarray:
-        size = data.shape[1]
-        rows = self._find(party, address, size)
-        self._note_atomics(party, address, rows, size, atomic)
-        return atomic.apply(self._bytes.reshape(-1, size), rows, data)
