@@ -177,7 +177,8 @@ def test_a_long_lesson_has_its_contents_beside_it(page, site, width):
 def test_the_reference_has_every_argument_and_its_source(page, site):
     page.goto(f"{site}/docs/reference.html")
     described = set(page.locator("article .field-list strong").all_inner_texts())
-    assert {"record", "mesh", "seq_dim", "query_offset", "init", "bank_conflicts"} <= described
+    assert {"record", "mesh", "specs", "seq_dim", "channel_dim", "query_offset"} <= described
+    assert {"init", "bank_conflicts"} <= described
     entries = page.locator("article dt[id]").evaluate_all("all => all.map(entry => entry.id)")
     functions = {f"pallas_lab.{name}" for name in lab.__all__ if callable(getattr(lab, name))}
     assert functions | {"pallas_lab.emulation.Unsupported"} <= set(entries)
